@@ -1,0 +1,102 @@
+"""From a job's events to its outcome, findings and coverage."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from samedevice import system
+from samedevice.diagnose import crashes, ignores, limits
+from samedevice.events.job import Job
+from samedevice.events.records import Attached, CannotEmulate, Crash, TorchLoaded, Unchecked, Usage
+from samedevice.report.model import PHASES, Failure, Finding, Gpu, Report
+from samedevice.report.source import short_path
+
+
+def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
+    report = Report("passed", seconds=job.seconds)
+    report.unchecked = list(dict.fromkeys(event.what for event in job.all(Unchecked)))
+    _add_coverage(report, job)
+    if refusals := job.all(CannotEmulate):
+        report.outcome, report.emulated, report.doubts = "unsupported", False, [refusals[0].reason]
+        return report
+
+    _add_crashes(report, job, ignore)
+    if job.stopped:
+        report.outcome = "interrupted"
+        report.doubts.append("the job ran out of time" if job.stopped == "timeout" else "the job was interrupted")
+    elif job.exit_code and report.outcome == "passed":
+        report.outcome = "crashed"
+        report.doubts.append(f"the command {system.describe_exit(job.exit_code)}, with no Python exception")
+
+    if not job.all(Attached) and not job.stopped:
+        report.emulated = False
+        report.doubts = ["The command started no Python in which samedevice is installed, so nothing was checked."]
+    elif report.outcome == "passed" and not report.processes:
+        report.doubts.append(_why_no_gpu(job))
+    return report
+
+
+def _add_crashes(report: Report, job: Job, ignore: Collection[str]) -> None:
+    # A script may well expect one of its programs to give up with sys.exit(1).
+    failed = [
+        each for each in job.all(Crash) if each.type != "KeyboardInterrupt" and (job.exit_code or not each.at_exit)
+    ]
+    unexplained, gaps = [], []
+    for crash in failed:
+        report.outcome = "crashed"
+        file, line = (short_path(crash.location.file), crash.location.line) if crash.location else (None, None)
+        report.failures.append(Failure(crash.type, crash.message, file, line, crash.rank or 0))
+        where = f" at {file}:{line}" if file else ""
+        if gap := limits.explain(crash, where):
+            gaps.append(gap)
+        elif (finding := crashes.explain(crash)) is None:
+            unexplained.append(f"the program failed{where} for a reason that no rule explains: {_headline(crash)}")
+        elif ignores.applies(finding, ignore):
+            unexplained.insert(
+                0, f"the program failed{where}, and the rule that explains it, {finding.rule}, is ignored"
+            )
+        else:
+            _merge(report.findings, finding, crash.rank)
+    if gaps:
+        report.outcome = "unsupported"
+    # After a first failure, those of the other processes are its consequences.
+    report.doubts += (gaps or ([] if report.findings else unexplained))[:1]
+
+
+def _headline(crash: Crash) -> str:
+    lines = crash.message.strip().splitlines() or [""]
+    return lines[-1] if crash.message.startswith("Caught ") else f"{crash.type}: {lines[0]}".removesuffix(": ")
+
+
+def _merge(findings: list[Finding], finding: Finding, rank: int | None) -> None:
+    def identity(each: Finding) -> tuple[object, ...]:
+        return each.rule, each.location and (each.location.file, each.location.line)
+
+    twin = next((each for each in findings if identity(each) == identity(finding)), None)
+    if twin is None:
+        findings.append(twin := finding)
+    if rank is not None:
+        twin.ranks = sorted({*twin.ranks, rank})
+
+
+def _add_coverage(report: Report, job: Job) -> None:
+    totals = list({event.pid: event for event in job.all(Usage)}.values())
+    report.gpus = [
+        Gpu(
+            index,
+            used=any(index in each.peak_bytes for each in totals),
+            peak_bytes=max((each.peak_bytes.get(index, 0) for each in totals), default=0),
+            samples=sum(each.samples.get(index, 0) for each in totals),
+        )
+        for index in range(job.gpus)
+    ]
+    report.processes = sum(bool(each.peak_bytes) for each in totals)
+    report.optimizer_steps = max((each.optimizer_steps for each in totals), default=0)
+    report.phases = [phase for phase in PHASES if any(phase in each.phases for each in totals)]
+
+
+def _why_no_gpu(job: Job) -> str:
+    if not job.all(TorchLoaded):
+        return "the program never imported torch in a Python that has samedevice, so nothing was checked"
+    hint = "" if job.visible_devices is None else f" (it inherited CUDA_VISIBLE_DEVICES={job.visible_devices!r})"
+    return f"the program never put a tensor on a GPU, so nothing was checked{hint}"

@@ -1,0 +1,20 @@
+"""A kernel meets a value that is out of range."""
+
+import re
+
+from samedevice.diagnose.phrases import assignment, finding, origin
+from samedevice.events.records import Crash
+from samedevice.report.model import Finding
+
+
+def explain(crash: Crash) -> Finding | None:
+    if crash.refusal != "assert":
+        return None
+    on_host = re.findall(r"^(?:Index|Runtime)Error: (.+)", crash.messages, re.MULTILINE)
+    reason = on_host[-1] if on_host else "in an earlier call, whose error was caught"
+    message = f"a value is out of range ({reason.rstrip('.')}); on a GPU this is an assert, reported late, that ends CUDA for the process"
+    indices = [each for each in crash.operands if each.dtype.startswith("int")] or crash.operands
+    causes = [cause for each in indices[:1] for cause in (assignment(each), origin(each))]
+    return finding(
+        "device-assert", crash, message, "check labels, token ids and indices against the size that they index", *causes
+    )

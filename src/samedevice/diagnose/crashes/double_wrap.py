@@ -1,0 +1,16 @@
+"""One DataParallel runs inside another."""
+
+from samedevice.diagnose.phrases import finding
+from samedevice.events.records import Crash
+from samedevice.report.model import Finding
+
+
+def explain(crash: Crash) -> Finding | None:
+    if not crash.parallel or len(crash.parallel.wrapped) < 2:
+        return None
+    outer, inner = crash.parallel.wrapped[:2]
+    first = (inner, "wrapped here, more than once" if inner == outer else "first wrapped here")
+    fix = "wrap once, or skip the second wrap if isinstance(model, torch.nn.DataParallel)"
+    return finding(
+        "double-wrap", crash, "the model is inside two DataParallel wrappers", fix, first, (outer, "wrapped again here")
+    )

@@ -1,0 +1,28 @@
+"""A wrapper hides the attributes of its model."""
+
+import re
+
+from samedevice.diagnose.phrases import finding
+from samedevice.events.records import Crash
+from samedevice.report.model import Finding
+
+
+def explain(crash: Crash) -> Finding | None:
+    hidden = crash.hidden
+    if hidden and hidden.wrapper:
+        message = f"`{hidden.name}` belongs to the model, and its {hidden.wrapper} wrapper does not pass it on"
+        fix = f'use getattr(model, "module", model).{hidden.name}, which works with and without the wrapper'
+        return finding("hidden-method", crash, message, fix, (hidden.wrapped, "wrapped here"))
+    if hidden:
+        message = "`.module` exists only on a wrapper, and with this many GPUs the model has none"
+        return finding("hidden-method", crash, message, 'use getattr(model, "module", model)')
+    if crash.type == "TypeError" and (found := re.search(r"'((Distributed)?DataParallel)'", crash.message)):
+        message = f"the model can be indexed or iterated, but its {found[1]} wrapper cannot"
+        return finding(
+            "hidden-method",
+            crash,
+            message,
+            'use getattr(model, "module", model)',
+            (crash.marks.get("wrapped"), "wrapped here"),
+        )
+    return None

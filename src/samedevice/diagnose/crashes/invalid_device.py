@@ -1,0 +1,20 @@
+"""The program asks for a GPU that it cannot see."""
+
+from samedevice.diagnose.phrases import finding
+from samedevice.events.records import Crash
+from samedevice.report.model import Finding
+
+
+def explain(crash: Crash) -> Finding | None:
+    if crash.refusal != "ordinal" and "Invalid device id" not in crash.message:
+        return None
+    if crash.visible_devices is None:
+        fix = (
+            "choose indices below torch.cuda.device_count(), or rehearse with more --gpus if the real machine has them"
+        )
+        return finding("invalid-device", crash, "the program asks for a GPU that does not exist", fix)
+    message = f"with CUDA_VISIBLE_DEVICES={crash.visible_devices!r} the visible GPUs are numbered from 0, and this one is not among them"
+    fix = "select GPUs either with CUDA_VISIBLE_DEVICES or by index, and count from 0 once it is set"
+    return finding(
+        "invalid-device", crash, message, fix, (crash.marks.get("visible devices"), "the GPUs are renumbered here")
+    )

@@ -1,0 +1,17 @@
+"""Accelerator.prepare() returns tensors as they were."""
+
+from samedevice.diagnose.phrases import action, finding, origin, quoted, stray_and_other
+from samedevice.events.records import Crash
+from samedevice.report.model import Finding
+
+
+def explain(crash: Crash) -> Finding | None:
+    if not (pair := stray_and_other(crash)):
+        return None
+    stray, other = pair
+    if action(stray) != "prepared":
+        return None
+    message = f"prepare() does not move tensors, so {quoted(stray)} is still on the CPU"
+    return finding(
+        "prepare-passthrough", crash, message, "move it with .to(accelerator.device)", origin(stray), origin(other)
+    )

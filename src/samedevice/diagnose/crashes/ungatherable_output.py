@@ -1,0 +1,34 @@
+"""DataParallel joins only GPU tensors of matching shapes, and containers of them."""
+
+from samedevice.diagnose import syntax
+from samedevice.diagnose.phrases import action, finding, origin_site
+from samedevice.events.records import Crash
+from samedevice.report.model import Finding
+
+
+def explain(crash: Crash) -> Finding | None:
+    call = crash.parallel
+    if not call or call.stage != "gather":
+        return None
+    returned = [(site, "returned here") for site in reversed(syntax.returns(call.forward))]
+    if crash.refusal == "gather":
+        first, other = crash.conflict
+        message = f"the replicas return shapes {list(first.shape)} and {list(other.shape)}, which cannot be joined"
+        fix = "pad every output to a size that does not depend on the replica's rows"
+        if action(other) == "padded":
+            fix = "pass total_length=, the padded length of the input, to pad_packed_sequence"
+            returned.insert(0, (origin_site(other), "pads only to this replica's longest row"))
+        return finding("ungatherable-output", crash, message, fix, *returned, fails="gathering the outputs")
+    message = f"DataParallel cannot gather what forward returns: {'; '.join(call.ungatherable[:2]) or 'it differs by replica'}"
+    fix = "return only GPU tensors, in tuples, lists or dicts, and convert them after the call"
+    if any("Cache" in each for each in call.ungatherable):
+        fix = "pass use_cache=False"
+    return finding(
+        "ungatherable-output",
+        crash,
+        message,
+        fix,
+        *returned,
+        (call.wrapped[0], "wrapped here"),
+        fails="gathering the outputs",
+    )

@@ -1,0 +1,25 @@
+"""A spawned process gets its work by pickle."""
+
+from samedevice.diagnose.phrases import finding
+from samedevice.events.records import Crash
+from samedevice.report.model import Finding
+
+
+def explain(crash: Crash) -> Finding | None:
+    if "multiprocessing.reduction.dump" not in crash.functions or (
+        "pickle" not in crash.message and "local object" not in crash.message
+    ):
+        return None
+    culprits = crash.loader.unpicklable if crash.loader else []
+    what = f"`{culprits[0][0]}`" if culprits else "something that it needs"
+    message = f"a spawned process receives everything by pickle, and {what} cannot be pickled"
+    fix = "use functions and classes defined at the top level of a module, and open files inside the worker"
+    defined = [(site, f"{path} is defined here") for path, site in culprits]
+    return finding(
+        "unpicklable-for-spawn",
+        crash,
+        message,
+        fix,
+        *defined,
+        (crash.loader and crash.loader.made, "this loader has workers"),
+    )

@@ -1,0 +1,96 @@
+"""The wording and the lines that findings share."""
+
+from __future__ import annotations
+
+from samedevice.diagnose import syntax
+from samedevice.events.records import Crash, TensorFacts
+from samedevice.events.sites import Site
+from samedevice.report.model import Finding, Place
+from samedevice.report.source import short_path
+
+Cause = tuple[Site | None, str]
+_MAX_CAUSES = 3
+_ACTIONS = {
+    "created": "is created on {}",
+    "moved": "is moved to {}",
+    "batched": "comes out of the loader on {}",
+    "prepared": "is left on {} by prepare()",
+    "padded": "is padded on {}",
+    "replicated": "is replicated to {}",
+    "scattered": "is split off to {}",
+    "gathered": "is gathered on {}",
+    "stacked": "is gathered on {}",
+}
+_ARGUMENTS = {"self": "input", "mat1": "input", "mat2": "weight", "other": "other operand", "tensors": "a tensor"}
+
+
+def place(site: Site | None, note: str) -> Place | None:
+    return Place(short_path(site.file), site.line, note) if site else None
+
+
+def finding(rule: str, crash: Crash, message: str, fix: str, *causes: Cause, fails: str = "") -> Finding:
+    """A finding at the failing line. Each line is shown once, and only the likeliest few."""
+    if not fails and len(crash.conflict) > 1:
+        fails = ", ".join(f"{name(each)} on {each.device}" for each in crash.conflict)
+    places = {}
+    for site, note in ((crash.location, f"fails: {fails}" if fails else "fails here"), *causes):
+        if site and (found := place(site, note)):
+            places.setdefault(site[:2], found)
+    shown = list(places.values())
+    location = shown.pop(0) if shown else None
+    return Finding(rule, message, fix, location, shown[:_MAX_CAUSES])
+
+
+def name(tensor: TensorFacts) -> str:
+    return tensor.name or _ARGUMENTS.get(tensor.argument, tensor.argument) or "a tensor"
+
+
+def quoted(tensor: TensorFacts) -> str:
+    return f"`{tensor.name}`" if tensor.name else "a tensor"
+
+
+def made_by(tensor: TensorFacts, *prefixes: str) -> bool:
+    """Whether the user's line gave it its device by calling one of these libraries."""
+    return bool(tensor.origin and tensor.origin.via.startswith(prefixes))
+
+
+def action(tensor: TensorFacts) -> str:
+    return tensor.origin.action if tensor.origin else ""
+
+
+def origin_site(tensor: TensorFacts) -> Site | None:
+    return tensor.origin.site if tensor.origin else None
+
+
+def origin(tensor: TensorFacts) -> Cause:
+    """The line at which a tensor, or what it was computed from, got its device."""
+    verb = "is loaded to {}" if is_loaded(tensor) else _ACTIONS.get(action(tensor), "is put on {}")
+    subject = tensor.source or (tensor.name if _is_assigned_at_origin(tensor) else f"the data behind {name(tensor)}")
+    return origin_site(tensor), f"{subject} {verb.format(tensor.device)} here"
+
+
+def _is_assigned_at_origin(tensor: TensorFacts) -> bool:
+    variable = tensor.name.partition("[")[0].partition(".")[0]
+    return bool(variable) and variable in syntax.text(origin_site(tensor)).partition("=")[0]
+
+
+def is_loaded(tensor: TensorFacts) -> bool:
+    return made_by(tensor, "torch.serialization", "safetensors")
+
+
+def assignment(tensor: TensorFacts) -> Cause:
+    return syntax.last_assignment(tensor.seen, tensor.name), f"{tensor.name} is assigned here"
+
+
+def stray_and_other(crash: Crash) -> tuple[TensorFacts, TensorFacts] | None:
+    """The two tensors of a mismatch, the likelier culprit first: the one on the CPU, else the one that is no weight."""
+    if crash.refusal != "mismatch" or len(crash.conflict) != 2:
+        return None
+    first, second = crash.conflict
+    if first.device == "cpu" or (second.device != "cpu" and is_weight(second) and not is_weight(first)):
+        return first, second
+    return second, first
+
+
+def is_weight(tensor: TensorFacts) -> bool:
+    return tensor.holder in ("parameter", "buffer")

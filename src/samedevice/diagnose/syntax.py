@@ -1,0 +1,85 @@
+"""Questions about the user's source that a traceback cannot answer."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import warnings
+from collections.abc import Iterator
+
+from samedevice.events.sites import Site
+from samedevice.report.source import text_of
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+@functools.cache
+def _tree(file: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text_of(file))
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+def _spans(node: ast.stmt, line: int) -> bool:
+    first = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+    return first <= line <= (node.end_lineno or node.lineno)
+
+
+def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(scope):
+        if not isinstance(child, (*_FUNCTIONS, ast.ClassDef, ast.Lambda)):
+            yield child
+            yield from _own_nodes(child)
+
+
+def _scope(site: Site) -> ast.AST:
+    tree = _tree(site.file)
+    return [tree, *(node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS) and _spans(node, site.line))][-1]
+
+
+def statement(site: Site | None) -> ast.stmt | None:
+    """The innermost statement that includes a line."""
+    if site is None:
+        return None
+    around = [node for node in ast.walk(_tree(site.file)) if isinstance(node, ast.stmt) and _spans(node, site.line)]
+    return around[-1] if around else None
+
+
+def text(site: Site | None) -> str:
+    """The whole statement at a line; of a compound statement, only that line."""
+    node = statement(site)
+    if site is None or node is None:
+        return ""
+    first, last = (site.line, site.line) if hasattr(node, "body") else (node.lineno, node.end_lineno)
+    return "\n".join(text_of(site.file).split("\n")[first - 1 : last])
+
+
+def last_assignment(site: Site | None, expression: str) -> Site | None:
+    """Where the variable at the start of an expression was last assigned, above a line of the same function."""
+    variable = re.split(r"\W", expression)[0]
+    if site is None or not variable:
+        return None
+    stores = (
+        node for node in _own_nodes(_scope(site)) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    )
+    lines = [node.lineno for node in stores if node.id == variable and node.lineno < site.line]
+    return site._replace(line=max(lines)) if lines else None
+
+
+def returns(function: Site | None) -> list[Site]:
+    if function is None:
+        return []
+    return [
+        function._replace(line=node.lineno) for node in _own_nodes(_scope(function)) if isinstance(node, ast.Return)
+    ]
+
+
+def drops_moved_tensor(site: Site | None) -> bool:
+    """Whether a line calls .to() or .cuda() and does nothing with the result."""
+    node = statement(site)
+    call = node.value if isinstance(node, ast.Expr) else None
+    return isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr in ("to", "cuda")

@@ -1,0 +1,1 @@
+"""What the processes of a job tell the command that started them. No torch."""

@@ -1,0 +1,46 @@
+"""What can be said of an exception without knowing torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FrameType
+
+from samedevice.events.records import Crash
+from samedevice.events.sites import LIBRARY, OURS, USER, author, function_name, site_of
+
+_SLIPS = (AttributeError, NameError, KeyError, AssertionError)  # C++ ops do not raise these
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The exception, then each that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<exception str() failed>"
+
+
+def outline(error: BaseException, trace: list[tuple[FrameType, int]]) -> Crash:
+    stack = [site_of(frame, line) for frame, line in trace if author(frame) == USER]
+    # A program that is installed as a package has no frames of the user's.
+    installed = [
+        site_of(frame, line)
+        for frame, line in trace
+        if author(frame) == LIBRARY and not function_name(frame).startswith("torch.")
+    ]
+    return Crash(
+        type=type(error).__name__,
+        message=_text(error),
+        location=next(reversed(stack or installed), None),
+        stack=stack,
+        functions=[function_name(frame) for frame, _ in trace if author(frame) != OURS],
+        messages="\n".join(f"{type(each).__name__}: {_text(each)}" for each in causes_of(error)),
+        internal=bool(trace) and author(trace[-1][0]) == OURS and isinstance(error, _SLIPS),
+    )

@@ -1,0 +1,23 @@
+"""Everything that one run of a command left behind."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from samedevice.events.records import Event
+
+E = TypeVar("E", bound=Event)
+
+
+@dataclass
+class Job:
+    gpus: int
+    visible_devices: str | None = None  # as the command inherited it
+    events: list[Event] = field(default_factory=list)
+    exit_code: int | None = None  # None if we ended it
+    stopped: str = ""  # why we did: interrupt or timeout
+    seconds: float = 0.0
+
+    def all(self, kind: type[E]) -> list[E]:
+        return [event for event in self.events if isinstance(event, kind)]

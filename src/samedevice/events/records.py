@@ -1,0 +1,132 @@
+"""The events themselves: plain facts, with no judgement in them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from samedevice.events.sites import Origin, Site
+
+
+@dataclass
+class Event:
+    pid: int = field(default=0, kw_only=True)
+    time: float = field(default=0.0, kw_only=True)
+    rank: int | None = field(default=None, kw_only=True)
+
+
+@dataclass
+class Attached(Event):
+    """A Python process of the job has started."""
+
+
+@dataclass
+class TorchLoaded(Event):
+    version: str
+
+
+@dataclass
+class CannotEmulate(Event):
+    reason: str
+
+
+@dataclass
+class Unchecked(Event):
+    what: str
+
+
+@dataclass
+class Usage(Event):
+    """A process's totals so far. Its last one counts."""
+
+    peak_bytes: dict[int, int]
+    samples: dict[int, int]
+    optimizer_steps: int
+    phases: frozenset[str]
+
+
+@dataclass
+class TensorFacts:
+    device: str
+    shape: tuple[int, ...]
+    dtype: str
+    origin: Origin | None
+    argument: str = ""  # what the op calls it
+    name: str = ""  # what the program calls it
+    seen: Site | None = None  # where it goes by that name
+    source: str = ""  # what it is, or was computed from, in a module or an optimizer
+    holder: str = ""  # of the source: parameter, buffer, attribute, unregistered module or optimizer state
+    assigned: Site | None = None  # where the attribute that holds the source was set
+    copied: Origin | None = None  # the last move that made a copy of it
+    original_weight: bool = False  # a weight of the model that DataParallel replicated, not of a replica
+
+
+@dataclass
+class ArgumentFacts:
+    """One argument, or one item of an argument, of a call to DataParallel."""
+
+    name: str
+    kind: str  # its type's name
+    shape: tuple[int, ...] | None = None  # of a tensor, which is split
+    length: int | None = None  # of a sequence, or of the tensors in an object, which is not split
+
+
+@dataclass
+class ParallelCall:
+    """The call of a DataParallel wrapper that failed, or else the latest one."""
+
+    wrapped: list[Site | None]  # one a layer, outermost first
+    called: Site | None
+    device_ids: list[int]
+    dim: int
+    arguments: list[ArgumentFacts]
+    stage: str  # where it failed: check, scatter, apply or gather; or done
+    forward: Site | None = None  # the model's, if the user wrote it
+    sequence_first: bool = False  # the model has a layer with batch_first=False
+    ungatherable: list[str] = field(default_factory=list)  # what gather cannot take in its outputs
+    lost: dict[str, Site] = field(default_factory=dict)  # attributes that replicas set
+    misplaced: TensorFacts | None = None  # a weight that is not on the first device
+    bare_model_works: bool = False  # on the same arguments
+    bare_shapes_differ: bool = False
+    stacked_lengths: set[int] = field(default_factory=set)  # of the vectors that were gathered from scalars
+
+    @property
+    def split_sizes(self) -> list[int]:
+        return [each.shape[self.dim] for each in self.arguments if each.shape and len(each.shape) > self.dim]
+
+
+@dataclass
+class HiddenAttribute:
+    """An attribute that a wrapper lacks and its model has, or `.module` on a model without a wrapper."""
+
+    wrapper: str
+    name: str
+    wrapped: Site | None
+
+
+@dataclass
+class LoaderFacts:
+    made: Site | None
+    unpicklable: list[tuple[str, Site | None]]
+
+
+@dataclass
+class Crash(Event):
+    """An uncaught exception and what surrounded it."""
+
+    type: str
+    message: str
+    location: Site | None  # the innermost frame of the user's
+    stack: list[Site] = field(default_factory=list)  # the user's frames, outermost first
+    functions: list[str] = field(default_factory=list)  # every frame, as module.function
+    messages: str = ""  # its own and those of the exceptions that led to it
+    refusal: str = ""  # the kind of CUDA rule that raised it
+    conflict: list[TensorFacts] = field(default_factory=list)  # the tensors that the rule objected to
+    operands: list[TensorFacts] = field(default_factory=list)  # those of the failing call
+    replica: int | None = None
+    parallel: ParallelCall | None = None
+    hidden: HiddenAttribute | None = None
+    loader: LoaderFacts | None = None
+    marks: dict[str, Site] = field(default_factory=dict)
+    visible_devices: str | None = None
+    internal: bool = False  # a bug of ours
+    at_exit: bool = False  # the program caught it, then called sys.exit with a failure

@@ -1,0 +1,52 @@
+"""Saving and loading."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from samedevice.events.sites import mark
+from samedevice.observe import usage
+from samedevice.patching import after_import, around, supply
+from samedevice.virtual.handlers import Function
+
+
+def _note(phase: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    mark(phase)
+    result = original(*args, **kwargs)
+    usage.reached(phase)
+    return result
+
+
+def _note_unless_pickling(phase: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Pickling a tensor calls torch.save too."""
+    caller = sys._getframe(2).f_globals.get("__name__")
+    return original(*args, **kwargs) if caller == "torch.storage" else _note(phase, original, *args, **kwargs)
+
+
+def _watch_safetensors(module: Any) -> None:
+    around(module, "save_file")(functools.partial(_note, "saving"))
+
+
+def note_state_dict(original: Function, wrapper: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    mark("wrapper state_dict")
+    return original(wrapper, *args, **kwargs)
+
+
+def install() -> None:
+    for name, phase in (("save", "saving"), ("load", "loading")):
+        around(torch.serialization, name)(functools.partial(_note_unless_pickling, phase))
+        supply(torch, **{name: getattr(torch.serialization, name)})
+    around(nn.DataParallel, "state_dict")(note_state_dict)
+
+    @around(torch.optim.Optimizer, "load_state_dict")
+    def load_optimizer(original: Function, *args: Any, **kwargs: Any) -> Any:
+        mark("optimizer loaded")
+        return original(*args, **kwargs)
+
+    after_import("safetensors.torch", _watch_safetensors)
+    after_import("safetensors", lambda module: around(module, "safe_open")(functools.partial(_note, "loading")))

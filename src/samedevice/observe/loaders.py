@@ -1,0 +1,53 @@
+"""Where loaders were made, and the line at which each batch arrived."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, dataloader
+
+from samedevice.events.sites import Site, marks, origin_here
+from samedevice.patching import around
+from samedevice.virtual.compat import modes_off
+from samedevice.virtual.handlers import Function
+from samedevice.virtual.labels import Label, label_here, slot_of
+from samedevice.virtual.machine import HOST
+
+made_at: weakref.WeakKeyDictionary[Any, Site | None] = weakref.WeakKeyDictionary()
+
+
+def set_origin(value: Any, label: Label) -> None:
+    """Give a new origin to the CPU tensors in a batch. Their device stays what it was."""
+    if isinstance(value, Tensor):
+        slot = slot_of(value)
+        if slot._label is None or slot._label.gpu == HOST:
+            slot._label = label
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            set_origin(item, label)
+
+
+def install() -> None:
+    @around(DataLoader, "__init__")
+    def make(original: Function, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        origin = origin_here("")
+        # A framework may rebuild the user's loader around the same dataset.
+        earlier = (site for other, site in list(made_at.items()) if origin.via and other.dataset is loader.dataset)
+        made_at[loader] = next(earlier, origin.site)
+
+    @around(DataLoader, "__iter__")
+    def start(original: Function, loader: Any) -> Any:
+        if site := made_at.get(loader):
+            marks["loader"] = site
+        return original(loader)
+
+    @around(dataloader._BaseDataLoaderIter, "__next__")
+    def next_batch(original: Function, iterator: Any) -> Any:
+        batch = original(iterator)
+        with modes_off():
+            set_origin(batch, label_here(HOST, "batched"))
+        return batch

@@ -1,0 +1,111 @@
+"""Calls of models, and the lines at which their attributes, dtype and mode were set."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samedevice.events.sites import USER, Site, author, mark, site_of
+from samedevice.observe import usage
+from samedevice.patching import around, supply
+from samedevice.virtual.compat import in_backward, modes_off
+from samedevice.virtual.handlers import Function
+from samedevice.virtual.labels import gpu_of, tensors_in
+from samedevice.virtual.machine import HOST
+
+assignments: dict[tuple[type, str], Site] = {}  # by class, so that copies and replicas share them
+set_in_replicas: dict[str, Site] = {}
+
+
+class _Thread(threading.local):
+    inside_model = False
+
+
+_thread = _Thread()
+
+
+def _count(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Count the rows that enter a model. A module without weights, such as a loss, is no model."""
+    if in_backward() or not (getattr(module, "_is_replica", False) or next(module.parameters(), None) is not None):
+        return
+    with modes_off():
+        values = [*args, *kwargs.values()]
+        values += [item for value in values if isinstance(value, dict) for item in value.values()]
+        batch = next((tensor for tensor in tensors_in(values) if tensor.dim() and not tensor.is_nested), None)
+        if batch is not None and (gpu := gpu_of(batch)) != HOST:
+            usage.samples[gpu] += batch.size(0)
+            if not torch.is_grad_enabled():
+                usage.reached("evaluation")
+    usage.send_now_and_then()
+
+
+def _watch_calls() -> None:
+    call = nn.Module._call_impl
+    wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel)  # they move the inputs first
+
+    def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _thread.inside_model or isinstance(module, wrappers):
+            return call(module, *args, **kwargs)
+        _count(module, args, kwargs)
+        _thread.inside_model = True
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            _thread.inside_model = False
+
+    supply(nn.Module, _call_impl=_call_impl)
+
+
+def _watch_assignments() -> None:
+    assign = nn.Module.__setattr__
+
+    def __setattr__(module: nn.Module, name: str, value: Any) -> None:
+        caller = sys._getframe(1)
+        if author(caller) == USER:
+            if "_is_replica" in vars(module):
+                set_in_replicas[name] = site_of(caller)
+            else:
+                assignments[type(module), name] = site_of(caller)
+        assign(module, name, value)
+
+    supply(nn.Module, __setattr__=__setattr__)
+
+
+def _watch_casts_and_modes() -> None:
+    def note_cast(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        dtypes = [
+            original.__name__,
+            *(str(value) for value in (*args, *kwargs.values()) if not isinstance(value, Tensor)),
+        ]
+        if {"half", "bfloat16", "torch.float16", "torch.bfloat16"}.intersection(dtypes):
+            mark("half cast")
+        return original(module, *args, **kwargs)
+
+    for name in ("to", "half", "bfloat16"):
+        around(nn.Module, name)(note_cast)
+
+    @around(nn.RNNBase, "train")
+    def train(original: Function, module: nn.Module, mode: bool = True) -> Any:
+        if not mode:
+            mark("rnn eval")
+        return original(module, mode)
+
+    @around(nn.BCELoss, "__init__")
+    def make_loss(original: Function, *args: Any, **kwargs: Any) -> None:
+        mark("probability loss")
+        original(*args, **kwargs)
+
+    @around(torch.amp.GradScaler, "__init__")
+    def make_scaler(original: Function, *args: Any, **kwargs: Any) -> None:
+        mark("scaler")
+        original(*args, **kwargs)
+
+
+def install() -> None:
+    _watch_calls()
+    _watch_assignments()
+    _watch_casts_and_modes()

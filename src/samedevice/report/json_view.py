@@ -1,0 +1,28 @@
+"""The report as JSON, schema 1."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+
+from samedevice.report.model import PHASES, Report
+
+
+def render(report: Report) -> str:
+    document = {
+        "schema": 1,
+        "verdict": report.verdict,
+        "outcome": report.outcome,
+        "failures": [asdict(failure) for failure in report.failures],
+        "findings": [{"severity": finding.severity, **asdict(finding)} for finding in report.findings],
+        "doubts": report.doubts,
+        "unchecked": report.unchecked,
+        "gpus": [asdict(gpu) for gpu in report.gpus],
+        "covered": {
+            "processes": report.processes,
+            "optimizer_steps": report.optimizer_steps,
+            **{phase: phase in report.phases for phase in PHASES},
+        },
+        "seconds": round(report.seconds, 2),
+    }
+    return json.dumps(document, indent=2) + "\n"

@@ -1,0 +1,1 @@
+"""Launches a command, attaches to its Python processes, and collects what they report."""

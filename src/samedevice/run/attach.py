@@ -1,0 +1,72 @@
+"""Runs at the start of every Python process of a rehearsal, from samedevice.pth. It must stay light."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from samedevice.cards import CARDS
+from samedevice.events import log
+from samedevice.events.records import Attached, CannotEmulate, TorchLoaded
+from samedevice.events.sites import mark
+from samedevice.patching import after_import, around
+from samedevice.run import environment, exits, tracebacks
+
+_attached = False
+
+
+def attach() -> None:
+    global _attached
+    if _attached:  # a virtual environment reads its .pth files twice
+        return
+    _attached = True
+    log.write_to(Path(os.environ[environment.FOLDER]))
+    log.emit(Attached())
+    gpus, card = int(os.environ[environment.GPUS]), os.environ[environment.CARD]
+    tracebacks.hide_our_frames()
+    exits.watch()
+    _watch_visible_devices()
+    if os.environ.get(environment.SPAWN):
+        after_import("multiprocessing.context", _default_to_spawn)
+    after_import("torch", lambda torch: _emulate(torch, gpus, card))
+
+
+def _watch_visible_devices() -> None:
+    @around(type(os.environ), "__setitem__")
+    def set_variable(original: Any, variables: Any, name: str, value: str) -> None:
+        if name == "CUDA_VISIBLE_DEVICES":
+            mark("visible devices")
+        original(variables, name, value)
+
+
+def _default_to_spawn(context: Any) -> None:
+    """Only the default changes, so the program can still call set_start_method."""
+    context._default_context._default_context = context._concrete_contexts["spawn"]
+
+
+def _emulate(torch: Any, gpus: int, card: str) -> None:
+    version = str(torch.__version__)
+    release = tuple(int(part) for part in version.split(".")[:2])
+    if release < environment.OLDEST_TORCH:
+        oldest = ".".join(map(str, environment.OLDEST_TORCH))
+        _give_up(f"torch {version} is too old: samedevice needs {oldest} or newer.")
+    try:
+        from samedevice import observe, virtual
+        from samedevice.observe import crash, usage
+
+        virtual.install(gpus, CARDS[card])
+        observe.install()
+    except (AttributeError, ImportError, KeyError) as error:
+        _give_up(f"torch {version} is not supported: its internals are not as samedevice expects ({error}).")
+    exits.describe, exits.before_exit = crash.describe, usage.send
+    log.emit(TorchLoaded(version))
+    if release not in environment.TESTED_TORCH:
+        log.unchecked(f"whether the emulation is exact on torch {version}, with which samedevice is untested")
+
+
+def _give_up(reason: str) -> None:
+    log.emit(CannotEmulate(reason))
+    sys.stdout.flush()
+    os._exit(1)  # an exception could be caught, and the job would go on without GPUs

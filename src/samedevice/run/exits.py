@@ -1,0 +1,93 @@
+"""Sees how a process of the job ends: an uncaught exception, sys.exit in a handler, or neither."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from samedevice.events import log
+from samedevice.events.exceptions import outline
+from samedevice.events.records import Crash
+from samedevice.patching import after_import, around
+from samedevice.run import tracebacks
+
+
+def _plain(error: BaseException) -> Crash:
+    return outline(error, list(traceback.walk_tb(error.__traceback__)))
+
+
+describe: Callable[[BaseException], Crash] = _plain  # both are replaced once torch is imported
+before_exit: Callable[[], None] | None = None
+_RECORDED = "_samedevice_recorded"
+
+
+def record(error: BaseException, at_exit: bool = False) -> None:
+    if isinstance(error, SystemExit) or vars(error).get(_RECORDED):
+        return
+    vars(error)[_RECORDED] = True
+    try:
+        crash = describe(error) if isinstance(error, Exception) else _plain(error)
+    except Exception:  # the search runs through the program's own objects, which can do anything
+        crash = _plain(error)
+    crash.at_exit = at_exit
+    log.emit(crash)
+
+
+def _finish() -> None:
+    # Set by the interpreter, also when the program has its own sys.excepthook.
+    if (error := getattr(sys, "last_value", None)) is not None and "pytest" not in sys.modules:
+        record(error)
+    if before_exit:
+        with contextlib.suppress(Exception):
+            before_exit()
+
+
+def _watch_child_processes(process: Any) -> None:
+    """multiprocessing catches and prints a child's exception itself."""
+
+    @around(process.BaseProcess, "_bootstrap")
+    def bootstrap(original: Any, child: Any, *args: Any, **kwargs: Any) -> Any:
+        @around(child, "run")
+        def run(stock_run: Any) -> None:
+            try:
+                stock_run()
+            except Exception as error:
+                record(error)
+                raise
+
+        return original(child, *args, **kwargs)
+
+
+def watch() -> None:
+    @around(sys, "excepthook")
+    def excepthook(original: Any, kind: type, error: BaseException, trace: Any) -> None:
+        record(error)
+        original(kind, error, tracebacks.strip(error))
+
+    @around(threading, "excepthook")
+    def thread_excepthook(original: Any, hook_args: Any) -> None:
+        if (error := hook_args.exc_value) is not None:
+            record(error)
+            hook_args = type(hook_args)((hook_args.exc_type, error, tracebacks.strip(error), hook_args.thread))
+        original(hook_args)
+
+    @around(sys, "exit")
+    def exit_in_handler(original: Any, status: Any = None) -> None:
+        """Hydra and torch.multiprocessing.spawn catch the exception, print it and exit."""
+        if status not in (None, 0) and isinstance(error := sys.exc_info()[1], Exception):
+            record(error, at_exit=True)
+        original(status)
+
+    @around(os, "_exit")
+    def exit_at_once(original: Any, status: int) -> None:
+        _finish()
+        original(status)
+
+    atexit.register(_finish)
+    after_import("multiprocessing.process", _watch_child_processes)

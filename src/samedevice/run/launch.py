@@ -1,0 +1,99 @@
+"""Runs the command once on virtual GPUs and returns all that was seen."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from samedevice import system
+from samedevice.events import log
+from samedevice.events.job import Job
+from samedevice.events.records import TorchLoaded
+from samedevice.run import environment, processes
+from samedevice.run.command import UsageError
+from samedevice.run.settings import Settings
+
+_POLL_S = 0.1
+_GRACE_S = 2.0  # for the program's own handling of Ctrl-C
+
+
+def _variables(settings: Settings, folder: Path) -> dict[str, str]:
+    tools = folder / "bin"
+    tools.mkdir()
+    system.write_launcher(tools, "nvidia-smi", [sys.executable, "-m", "samedevice.run.nvidia_smi"])
+    return {
+        "USE_HUB_KERNELS": "0",  # Transformers would fetch GPU kernels
+        **os.environ,
+        "PATH": os.pathsep.join([str(tools), os.environ.get("PATH", os.defpath)]),
+        environment.FOLDER: str(folder),
+        environment.GPUS: str(settings.gpus),
+        environment.CARD: settings.card,
+        environment.SPAWN: "1" if settings.spawn else "",
+    }
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """The job shares our terminal and gets Ctrl-C itself. We outlive it, to report."""
+    received: list[int] = []
+    wanted = [number for number in system.STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda caught, _: received.append(caught)) for number in wanted}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _runs_in_background(folder: Path) -> bool:
+    """Whether a script that has returned left its job running, as `python train.py &` does."""
+    left = {process.pid for process in processes.belonging_to(folder)}
+    trainers = {event.pid for event in log.read(folder) if isinstance(event, TorchLoaded)} if left else set()
+    return bool(left & trainers if trainers else left)
+
+
+def _supervise(child: subprocess.Popen[bytes], job: Job, folder: Path, signals: list[int], deadline: float) -> None:
+    while True:
+        if child.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_POLL_S)
+        elif child.returncode or signals or not _runs_in_background(folder):
+            job.exit_code = child.returncode
+            job.stopped = "interrupt" if signals else ""
+            return
+        else:
+            time.sleep(_POLL_S)
+        if signals:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_GRACE_S)
+            job.stopped = "interrupt"
+            return
+        if time.monotonic() > deadline and (child.poll() is None or _runs_in_background(folder)):
+            job.stopped = "timeout"
+            return
+
+
+def rehearse(command: list[str], settings: Settings) -> Job:
+    job = Job(settings.gpus, visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"))
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="samedevice-") as name, _noting_signals() as signals:
+        folder = Path(name)
+        try:
+            child = subprocess.Popen(command, env=_variables(settings, folder), close_fds=False)
+        except OSError as error:
+            raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
+        try:
+            _supervise(child, job, folder, signals, started + (settings.timeout or float("inf")))
+        finally:
+            processes.end_all(folder)
+            child.wait()
+        job.events = log.read(folder)
+    job.seconds = time.monotonic() - started
+    return job

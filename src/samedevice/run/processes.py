@@ -1,0 +1,46 @@
+"""Finds and ends the processes of one rehearsal, including those whose parent has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+from samedevice.run import environment
+
+_GRACE_S = 1.5  # a hung Lightning rank swallows SIGTERM
+
+
+def belonging_to(folder: Path) -> list[psutil.Process]:
+    """Our descendants, and the orphans that inherited this run's folder."""
+    ours = psutil.Process()
+    found = {child.pid: child for child in ours.children(recursive=True)}
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            young = process.pid != os.getpid() and process.create_time() >= ours.create_time()
+            if young and process.environ().get(environment.FOLDER) == str(folder):
+                found[process.pid] = process
+    return [process for process in found.values() if is_running(process.pid)]
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def end_all(folder: Path, gently: bool = True) -> None:
+    for stop in (psutil.Process.terminate,) * gently + (psutil.Process.kill,) * 3:
+        left = belonging_to(folder)
+        if not left:
+            return
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                stop(process)
+        deadline = time.monotonic() + _GRACE_S
+        while time.monotonic() < deadline and any(is_running(process.pid) for process in left):
+            time.sleep(0.02)

@@ -1,0 +1,78 @@
+"""Bytes held on each GPU. Only storages that reach Python are counted, so every figure is a lower bound."""
+
+from __future__ import annotations
+
+import torch
+
+from samedevice.cards import MAX_GPUS
+from samedevice.virtual import machine
+from samedevice.virtual.errors import refused
+
+_ROUNDING = 512
+_SEGMENT = 2 * 2**20
+
+
+class Pool:
+    def __init__(self, gpu: int) -> None:
+        self.gpu = gpu
+        self.held = self.peak = self.lifetime_peak = self.total = self.blocks = 0
+        self.cached = 0  # the most held since the cache was last emptied
+        self.fraction = 1.0
+
+    @property
+    def limit(self) -> int:
+        return int(machine.card.bytes * self.fraction)
+
+    @property
+    def reserved(self) -> int:
+        return segments(self.cached)
+
+    def out_of_memory(self, wanted: int) -> RuntimeError:
+        allowed = f"{_size(self.limit)} allowed; " if self.fraction < 1 else ""
+        message = (
+            f"CUDA out of memory. Tried to allocate {_size(segments(wanted))}. GPU {self.gpu} has a total capacity of "
+            f"{_size(machine.card.bytes)} of which {_size(machine.card.bytes - self.reserved)} is free. {allowed}"
+            f"Of the allocated memory {_size(self.held)} is allocated by PyTorch, and "
+            f"{_size(self.reserved - self.held)} is reserved by PyTorch but unallocated."
+        )
+        return refused("memory", torch.OutOfMemoryError(message))
+
+
+class Block:
+    """One storage's share of a pool, given back when the storage dies."""
+
+    __slots__ = ("pool", "size")
+
+    def __init__(self, gpu: int, size: int) -> None:
+        self.pool = pool = pools[gpu]
+        self.size = 0
+        if machine.fatal:
+            machine.check_alive()
+        size = -(-size // _ROUNDING) * _ROUNDING
+        held = pool.held + size
+        if held > pool.cached or held > pool.peak:
+            if held > pool.limit:
+                raise pool.out_of_memory(size)
+            pool.cached, pool.peak = max(pool.cached, held), max(pool.peak, held)
+            pool.lifetime_peak = max(pool.lifetime_peak, held)
+        self.size = size
+        pool.held += size
+        pool.total += size
+        pool.blocks += 1
+
+    def __del__(self) -> None:
+        self.pool.held -= self.size
+
+
+pools = [Pool(gpu) for gpu in range(MAX_GPUS)]
+
+
+def segments(size: int) -> int:
+    return -(-size // _SEGMENT) * _SEGMENT
+
+
+def _size(count: int) -> str:
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if count > unit:
+            return f"{count / unit:.2f} {name}"
+    return f"{count} bytes"

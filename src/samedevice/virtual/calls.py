@@ -1,0 +1,66 @@
+"""The general rule for an op: find where its tensors are, run it, label what it made."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from torch import Tensor, float32
+
+from samedevice.events.log import unchecked
+from samedevice.events.sites import user_site
+from samedevice.virtual import gpu_call, options
+from samedevice.virtual.compat import in_backward
+from samedevice.virtual.handlers import Args, Function, Handler, Kwargs
+from samedevice.virtual.labels import Label, label_new, label_of, tensors_in
+from samedevice.virtual.machine import HOST
+from samedevice.virtual.mixed import run_mixed
+
+
+def handler_for(func: Function) -> Handler:
+    return functools.partial(run_op, cuda_kernels=True) if gpu_call.always_differs(func) else run_op
+
+
+def run_op(func: Function, args: Args, kwargs: Kwargs, cuda_kernels: bool = False) -> Any:
+    tensors = tensors_in(args)
+    if kwargs:
+        if kwargs.get("device") is not None:
+            return options.run_on_named_device(func, args, kwargs)
+        tensors += tensors_in(kwargs.values())
+
+    label: Label | None = None
+    mixed = unknown = False
+    for tensor in tensors:
+        found = label_of(tensor)
+        if tensor.dtype is not float32:
+            cuda_kernels = True
+        if found is None:
+            unknown = True
+        elif label is None or (found.sure and not label.sure):
+            label = found
+        elif found.gpu != label.gpu and found.sure:
+            mixed = True
+            if label.gpu == HOST:
+                label = found
+
+    if label is None:
+        return func(*args, **kwargs)
+    if unknown and label.gpu != HOST:
+        _note_unknown(tensors)
+    if kwargs and not options.SPECIAL.isdisjoint(kwargs):
+        return options.run_with_options(func, args, kwargs, label, mixed)
+    if mixed:
+        result = gpu_call.run(functools.partial(run_mixed, func), args, kwargs, label, cuda_kernels)
+    elif label.gpu == HOST:
+        result = func(*args, **kwargs)
+    else:
+        result = gpu_call.run(func, args, kwargs, label, cuda_kernels)
+    if not unknown or not any(tensor.is_meta for tensor in tensors):
+        label_new(result, label)
+    return result
+
+
+def _note_unknown(tensors: list[Tensor]) -> None:
+    if not in_backward() and not any(tensor.is_meta for tensor in tensors) and (site := user_site()):
+        unchecked(f"the device of a tensor made in C++, used at {os.path.basename(site.file)}:{site.line}")

@@ -1,0 +1,30 @@
+"""PyTorch's private corners."""
+
+from typing import Any
+
+import torch
+
+# Untyped on purpose: what they hold depends on the version and the build.
+C: Any = torch._C
+cuda: Any = torch.cuda
+aten: Any = torch.ops.aten
+TensorClass: Any = torch.Tensor
+
+AcceleratorError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
+modes_off = C.DisableTorchFunction
+
+
+def in_backward() -> bool:
+    return bool(C._current_graph_task_id() != -1)
+
+
+def overloads(name: str) -> list[Any]:
+    """The dispatcher's overloads of "op", or the one of "op.overload". An op that this torch lacks has none."""
+    base, _, overload = name.partition(".")
+    packet = getattr(aten, base, None)
+    found = [getattr(packet, each) for each in packet.overloads() if overload in ("", each)] if packet else []
+    return [op for op in found if C._dispatch_has_kernel(op.name())]
+
+
+def has_kernel(op: Any, key: str) -> bool:
+    return bool(C._dispatch_has_kernel(op.name()) and C._dispatch_has_kernel_for_dispatch_key(op.name(), key))

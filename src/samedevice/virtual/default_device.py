@@ -1,0 +1,51 @@
+"""Where a tensor goes when no device is named."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+from samedevice.events.sites import mark
+from samedevice.patching import around
+from samedevice.virtual import machine
+from samedevice.virtual.compat import C
+from samedevice.virtual.handlers import Function, enter_mode, leave_mode
+
+_cuda_tensor_type = False
+
+
+def implicit() -> int:
+    if not _cuda_tensor_type:
+        return machine.HOST
+    torch.cuda.init()
+    return machine.current()
+
+
+def set_tensor_type(on_gpu: bool) -> None:
+    global _cuda_tensor_type
+    _cuda_tensor_type = on_gpu
+    if on_gpu:
+        mark("default device")
+
+
+def _stay_beneath(original: Function, context: Any, *args: Any) -> Any:
+    """set_default_device puts its mode at the bottom of the stack, where it would run after ours."""
+    if context.device.type == "cuda":
+        mark("default device")
+    for mode in leave_mode():
+        C._push_on_torch_function_stack(mode)
+    try:
+        return original(context, *args)
+    finally:
+        enter_mode()
+
+
+def install() -> None:
+    around(DeviceContext, "__enter__")(_stay_beneath)
+    around(DeviceContext, "__exit__")(_stay_beneath)
+
+    @around(C, "_get_default_device")
+    def get_default_device(original: Function) -> Any:
+        return "cuda" if _cuda_tensor_type else original()

@@ -1,0 +1,46 @@
+"""The keyword arguments that involve a device: device, pin_memory and generator."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from samedevice.virtual import generators, gpu_call, machine
+from samedevice.virtual.errors import refused
+from samedevice.virtual.handlers import Args, Function, Kwargs
+from samedevice.virtual.labels import Label, arrive, label_here, label_new, slot_of
+from samedevice.virtual.machine import HOST
+from samedevice.virtual.mixed import run_mixed
+
+SPECIAL = frozenset({"pin_memory", "generator"})
+
+
+def run_on_named_device(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    device = machine.as_device(kwargs["device"])
+    gpu = machine.locate(device)
+    if gpu is None:
+        return func(*args, **kwargs)
+    label = label_here(gpu, "created", bare=gpu != HOST and device.index is None)
+    result = run_with_options(func, args, {**kwargs, "device": machine.DEVICES[HOST]}, label)
+    return arrive(result, label) if isinstance(result, Tensor) else result
+
+
+def run_with_options(func: Function, args: Args, kwargs: Kwargs, label: Label, mixed: bool = False) -> Any:
+    pinned = kwargs.get("pin_memory")
+    if pinned:
+        if label.gpu != HOST:
+            raise refused("pin", RuntimeError("Only dense CPU tensors can be pinned"))
+        kwargs = {**kwargs, "pin_memory": False}
+    if kwargs.get("generator") is not None:
+        kwargs = {**kwargs, "generator": generators.for_op(kwargs["generator"], label.gpu)}
+
+    if label.gpu == HOST:
+        result = func(*args, **kwargs)
+    else:
+        result = gpu_call.run(functools.partial(run_mixed, func) if mixed else func, args, kwargs, label, True)
+    label_new(result, label)
+    if pinned:
+        slot_of(result)._pinned = True
+    return result

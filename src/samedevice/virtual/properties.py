@@ -1,0 +1,145 @@
+"""Questions about where a tensor is, and the ways to reach its memory from the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedevice.virtual import machine
+from samedevice.virtual.compat import C, TensorClass
+from samedevice.virtual.errors import NotEmulatedError, refused
+from samedevice.virtual.handlers import Args, Function, Kwargs, handle
+from samedevice.virtual.labels import gpu_of, label_here, label_of, put, slot_of
+from samedevice.virtual.machine import DEVICES, HOST
+from samedevice.virtual.wording import tensor_type
+
+_METADATA = "shape dtype ndim requires_grad is_leaf grad_fn layout is_sparse is_meta is_nested is_quantized _version"
+_METADATA_METHODS = """size dim numel stride is_floating_point is_complex is_contiguous element_size data_ptr
+    storage_offset untyped_storage"""
+
+
+def _as_is(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return func(*args, **kwargs)
+
+
+def _device(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    gpu = gpu_of(args[0])
+    return func(*args) if gpu == HOST else DEVICES[gpu]
+
+
+def _is_cuda(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return gpu_of(args[0]) != HOST
+
+
+def _is_cpu(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return gpu_of(args[0]) == HOST and func(*args)
+
+
+def _get_device(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return gpu_of(args[0])
+
+
+def _surely_on_gpu(tensor: Tensor) -> bool:
+    label = label_of(tensor)
+    return label is not None and label.sure and label.gpu != HOST
+
+
+def _numpy(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    tensor = args[0]
+    if not _surely_on_gpu(tensor):
+        return func(*args, **kwargs)
+    if kwargs.get("force"):
+        return func(*args, **kwargs).copy()
+    message = (
+        f"can't convert {DEVICES[gpu_of(tensor)]} device type tensor to numpy. "
+        "Use Tensor.cpu() to copy the tensor to host memory first."
+    )
+    raise refused("numpy", TypeError(message), ("tensor", tensor))
+
+
+def _host_only(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if _surely_on_gpu(args[0]):
+        error = TypeError(f"{func.__name__} is only implemented on CPU tensors")
+        raise refused("host argument", error, ("self", args[0]))
+    return func(*args, **kwargs)
+
+
+def _read(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if machine.fatal and gpu_of(args[0]) != HOST:
+        machine.check_alive()
+    return func(*args, **kwargs)
+
+
+def _pin(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    tensor = args[0]
+    if _surely_on_gpu(tensor):
+        message = f"cannot pin '{tensor_type(tensor.dtype, on_gpu=True)}' only dense CPU tensors can be pinned"
+        raise refused("pin", RuntimeError(message), ("tensor", tensor))
+    if _is_pinned(func, args, kwargs):
+        return tensor
+    machine.locate(torch.device("cuda"))  # pinning starts CUDA
+    pinned = put(tensor.clone(), label_of(tensor) or label_here(HOST, "created"))
+    slot_of(pinned)._pinned = True
+    return pinned
+
+
+def _is_pinned(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return getattr(slot_of(args[0]), "_pinned", False)
+
+
+def _dlpack(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if _surely_on_gpu(args[0]):
+        raise NotEmulatedError("DLPack export of a GPU tensor")
+    return func(*args, **kwargs)
+
+
+def _make_device(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) == 1 and not kwargs and not isinstance(args[0], str | torch.device) and hasattr(args[0], "__index__"):
+        return func("cuda", args[0])
+    return func(*args, **kwargs)
+
+
+def _group_by_device(lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+    """Optimizers and GradScaler make one call for each device."""
+    groups: dict[Any, Any] = {}
+    for index, first in enumerate(lists[0]):
+        members, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in lists], []))
+        for position, (member, tensors) in enumerate(zip(members, lists, strict=True)):
+            if tensors:
+                member.append(tensors[index])
+                if position and tensors[index] is not None:
+                    _check_companion(first, tensors[index])
+        if with_indices:
+            indices.append(index)
+    return groups
+
+
+def _check_companion(first: Tensor, other: Tensor) -> None:
+    with C.DisableTorchFunction():
+        one, two = label_of(first), label_of(other)
+        is_step = two is not None and two.gpu == HOST and other.numel() == 1
+        if one and two and one.sure and two.sure and one.gpu != two.gpu and not is_step:
+            message = (
+                "Tensors of the same index must be on the same device and the same dtype except `step` tensors "
+                "that can be CPU and float32/64 notwithstanding"
+            )
+            raise refused("mismatch", RuntimeError(message), ("parameter", first), ("state", other))
+
+
+def install() -> None:
+    handle(_as_is, *(getattr(Tensor, name).__get__ for name in _METADATA.split()))
+    handle(_as_is, *(getattr(Tensor, name) for name in _METADATA_METHODS.split()))
+    handle(_device, TensorClass.device.__get__)
+    handle(_is_cuda, TensorClass.is_cuda.__get__)
+    handle(_is_cpu, TensorClass.is_cpu.__get__)
+    handle(_get_device, Tensor.get_device, torch.get_device)
+    handle(_numpy, Tensor.numpy)
+    handle(_host_only, Tensor.apply_, Tensor.map_, Tensor.map2_)
+    handle(_read, Tensor.item, Tensor.tolist)
+    handle(_pin, Tensor.pin_memory)
+    handle(_is_pinned, Tensor.is_pinned)
+    handle(_dlpack, Tensor.__dlpack__)
+    handle(_make_device, torch.device)
+    C._group_tensors_by_device_and_dtype = _group_by_device

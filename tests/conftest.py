@@ -1,0 +1,68 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+BIN = Path(sys.executable).parent
+os.environ["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+
+
+@dataclass
+class Run:
+    code: int
+    stdout: str
+    stderr: str
+    report: dict
+
+    @property
+    def rules(self):
+        return [finding["rule"] for finding in self.report["findings"]]
+
+    @property
+    def lines(self):
+        """Those of the first finding: where it fails, then its causes."""
+        finding = self.report["findings"][0]
+        return [place["line"] for place in (finding["location"], *finding["causes"])]
+
+    def assert_clean(self):
+        assert (self.code, self.report.get("verdict")) == (0, "clean"), self.stderr
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Call the installed command in an empty folder."""
+
+    def call(*words, stdin="", env=None, timeout=300):
+        done = subprocess.run(
+            ["samedevice", *map(str, words)],
+            cwd=tmp_path,
+            env={**os.environ, **(env or {})},
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            timeout=timeout,
+        )
+        file = tmp_path / "report.json"
+        report = json.loads(file.read_text()) if file.exists() else {}
+        file.unlink(missing_ok=True)
+        return Run(done.returncode, done.stdout, done.stderr, report)
+
+    return call
+
+
+@pytest.fixture
+def rehearse(cli, tmp_path):
+    """Save a program as train.py and run it, with these words in place of "train.py" if any are given."""
+
+    def run(source, *words, **options):
+        (tmp_path / "train.py").write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+        return cli("run", "--json", "report.json", *(words or ["train.py"]), **options)
+
+    return run

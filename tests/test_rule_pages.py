@@ -1,0 +1,42 @@
+"""Each page's example draws its own rule, and its cure is clean."""
+
+import re
+
+import pytest
+
+from samedevice import rules
+from samedevice.diagnose import crashes
+
+
+def parts(name):
+    page = rules.get(name).page
+    words = re.search(r"^`samedevice run (.+)`$", page, re.MULTILINE)[1].split()
+    broken, diff = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "diff"))
+    return words, broken, diff
+
+
+def apply(diff, source):
+    """A page's diff has context lines only where it adds without removing."""
+    for hunk in re.split(r"^@@\n", diff, flags=re.MULTILINE):
+        lines = hunk.splitlines()
+        old, new = ("".join(f"{line[1:]}\n" for line in lines if line[:1] != sign) for sign in "+-")
+        assert f"\n{source}".count(f"\n{old}") == 1, old
+        source = f"\n{source}".replace(f"\n{old}", f"\n{new}")[1:]
+    return source
+
+
+def test_every_rule_has_a_page_with_the_fixed_headings():
+    assert set(crashes.ORDER) <= set(rules.names())
+    for name in rules.names():
+        headings = re.findall(r"^#+ (.+)", rules.get(name).page, re.MULTILINE)
+        assert headings == [f"{name} ({rules.get(name).severity})", "Why it matters", "Example", "Use instead"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", rules.names())
+def test_example_and_cure(name, rehearse):
+    words, broken, diff = parts(name)
+    run = rehearse(broken, *words)
+    print(run.stderr[run.stderr.find(f"[{name}]") - 5 :])
+    assert (run.code, run.rules) == (1, [name]), run.stderr
+    rehearse(apply(diff, broken), *words).assert_clean()
