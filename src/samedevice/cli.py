@@ -10,11 +10,10 @@ import click
 
 from samedevice import __version__, rules
 from samedevice.cards import CARDS
-from samedevice.diagnose import diagnose
-from samedevice.report import json_view
-from samedevice.report.model import EXIT_CODES
 from samedevice.run import command, launch, settings
 from samedevice.run.command import UsageError
+
+_EXIT_CODES = {"clean": 0, "findings": 1, "inconclusive": 3}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -44,19 +43,19 @@ def run(words: tuple[str, ...], json_file: Path | None, spawn: bool, **flags: An
     if json_file and (json_file.is_dir() or not json_file.absolute().parent.is_dir()):
         raise UsageError(f"--json needs a file in a folder that exists, not '{json_file}'.")
     chosen = settings.load(Path.cwd(), spawn=spawn or None, **flags)
-    report = diagnose(launch.rehearse(command.resolve(words), chosen), chosen.ignore)
+    with launch.rehearsal(command.resolve(words), chosen) as job:
+        # Imported while the job starts, so that they add nothing to its time.
+        from samedevice.diagnose import diagnose
+        from samedevice.report import json_view, terminal
 
-    from rich.console import Console
-
-    from samedevice.report import terminal
-
-    terminal.show(report, Console(stderr=True))
+    report = diagnose(job, chosen.ignore)
+    terminal.show(report)
     if json_file:
         try:
             json_file.write_text(json_view.render(report), encoding="utf-8")
         except OSError as error:
             raise UsageError(f"Cannot write '{json_file}': {error.strerror}.") from error
-    return EXIT_CODES[report.verdict]
+    return _EXIT_CODES[report.verdict]
 
 
 @samedevice.command()
@@ -85,4 +84,4 @@ def main() -> None:
         click.echo(text if text.startswith("Usage:") else f"samedevice: {text}", err=True)
         sys.exit(2)
     except click.Abort:
-        sys.exit(EXIT_CODES["inconclusive"])
+        sys.exit(_EXIT_CODES["inconclusive"])

@@ -36,11 +36,27 @@ def around(owner: Any, name: str) -> Callable[[F], F]:
 def after_import(name: str, callback: Callable[[Any], None]) -> None:
     """Call back with a module once it is imported, without importing it."""
     if name in sys.modules:
-        callback(sys.modules[name])
+        _when_initialised(sys.modules[name], callback)
         return
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
     _watcher.callbacks.setdefault(name, []).append(callback)
+
+
+def _when_initialised(module: Any, callback: Callable[[Any], None]) -> None:
+    """The module may be the one whose import of torch brought us here."""
+    spec = module.__spec__
+    if not getattr(spec, "_initializing", False):
+        callback(module)
+        return
+    stock: Any = type(spec)
+
+    def on_set(self: Any, attribute: str, value: Any) -> None:
+        stock.__setattr__(self, attribute, value)
+        if attribute == "_initializing" and sys.modules.get(spec.name) is module:
+            callback(module)
+
+    spec.__class__ = type(stock.__name__, (stock,), {"__setattr__": on_set})
 
 
 class _ImportWatcher:

@@ -65,7 +65,7 @@ def explain(crash: Crash, where: str) -> str | None:
     if _REAL_CUDA.search(crash.messages) or (_HOST_KERNEL.search(crash.messages) and (on_gpu or not crash.operands)):
         return f"the program needs a CUDA kernel or call that is not emulated{where} ({detail}); {_KERNELS}"
     if "DefaultCPUAllocator" in crash.message:
-        return f"this machine, which holds the virtual GPUs too, ran out of memory{where}; rehearse with a smaller batch or model"
+        return f"this machine, which holds the GPUs' data too, ran out of memory{where}; rehearse a smaller job"
     if crash.internal:
         return f"samedevice itself failed{where} ({detail}); this is our bug, so please report it"
     return None

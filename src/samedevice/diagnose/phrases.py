@@ -21,28 +21,28 @@ _ACTIONS = {
     "gathered": "is gathered on {}",
     "stacked": "is gathered on {}",
 }
-_ARGUMENTS = {"self": "input", "mat1": "input", "mat2": "weight", "other": "other operand", "tensors": "a tensor"}
+_ARGUMENTS = {"self": "input", "mat1": "input", "mat2": "weight", "other": "operand", "tensors": "tensor"}
 
 
-def place(site: Site | None, note: str) -> Place | None:
-    return Place(short_path(site.file), site.line, note) if site else None
+def place(site: Site, note: str) -> Place:
+    return Place(short_path(site.file), site.line, note)
 
 
 def finding(rule: str, crash: Crash, message: str, fix: str, *causes: Cause, fails: str = "") -> Finding:
     """A finding at the failing line. Each line is shown once, and only the likeliest few."""
     if not fails and len(crash.conflict) > 1:
         fails = ", ".join(f"{name(each)} on {each.device}" for each in crash.conflict)
-    places = {}
+    notes: dict[Site, list[str]] = {}
     for site, note in ((crash.location, f"fails: {fails}" if fails else "fails here"), *causes):
-        if site and (found := place(site, note)):
-            places.setdefault(site[:2], found)
-    shown = list(places.values())
+        if site:
+            notes.setdefault(Site(site.file, site.line), []).append(note)
+    shown = [place(site, "; ".join(texts[:2])) for site, texts in notes.items()]
     location = shown.pop(0) if shown else None
     return Finding(rule, message, fix, location, shown[:_MAX_CAUSES])
 
 
 def name(tensor: TensorFacts) -> str:
-    return tensor.name or _ARGUMENTS.get(tensor.argument, tensor.argument) or "a tensor"
+    return tensor.name or f"{_ARGUMENTS.get(tensor.argument, tensor.argument) or 'tensor'} {list(tensor.shape)}"
 
 
 def quoted(tensor: TensorFacts) -> str:

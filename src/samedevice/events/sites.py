@@ -55,7 +55,7 @@ def is_ours(file: str) -> bool:
 def author_of_file(file: str, module: str) -> str:
     if is_ours(file):
         return OURS
-    generated = file.startswith("<") and module != "__main__"
+    generated = file.startswith("<") and (module != "__main__" or "--multiprocessing-fork" in sys.orig_argv)
     installed = file.startswith(_STANDARD_LIBRARY) or not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
     launcher = os.path.dirname(file) == os.path.dirname(sys.executable)
     return LIBRARY if generated or installed or launcher or module.partition(".")[0] in _FRAMEWORKS else USER

@@ -28,8 +28,8 @@ def _note_unless_pickling(phase: str, original: Function, /, *args: Any, **kwarg
     return original(*args, **kwargs) if caller == "torch.storage" else _note(phase, original, *args, **kwargs)
 
 
-def _watch_safetensors(module: Any) -> None:
-    around(module, "save_file")(functools.partial(_note, "saving"))
+def _watch(name: str, phase: str, module: Any) -> None:
+    around(module, name)(functools.partial(_note, phase))
 
 
 def note_state_dict(original: Function, wrapper: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -48,5 +48,5 @@ def install() -> None:
         mark("optimizer loaded")
         return original(*args, **kwargs)
 
-    after_import("safetensors.torch", _watch_safetensors)
-    after_import("safetensors", lambda module: around(module, "safe_open")(functools.partial(_note, "loading")))
+    after_import("safetensors.torch", functools.partial(_watch, "save_file", "saving"))
+    after_import("safetensors", functools.partial(_watch, "safe_open", "loading"))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from samedevice.events.sites import USER, Site, author, mark, site_of
 from samedevice.observe import usage
 from samedevice.patching import around, supply
-from samedevice.virtual.compat import in_backward, modes_off
+from samedevice.virtual.compat import in_backward, jit, modes_off
 from samedevice.virtual.handlers import Function
 from samedevice.virtual.labels import gpu_of, tensors_in
 from samedevice.virtual.machine import HOST
@@ -30,7 +30,9 @@ _thread = _Thread()
 
 def _count(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Count the rows that enter a model. A module without weights, such as a loss, is no model."""
-    if in_backward() or not (getattr(module, "_is_replica", False) or next(module.parameters(), None) is not None):
+    if in_backward() or jit.is_tracing():
+        return
+    if not (getattr(module, "_is_replica", False) or next(module.parameters(), None) is not None):
         return
     with modes_off():
         values = [*args, *kwargs.values()]
@@ -44,7 +46,7 @@ def _count(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _watch_calls() -> None:
-    call = nn.Module._call_impl
+    call: Function = nn.Module._call_impl
     wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel)  # they move the inputs first
 
     def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

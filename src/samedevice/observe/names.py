@@ -109,9 +109,11 @@ class Namer:
         ]
         views = [each for each in related if slot_of(each.tensor) is slot]
         if named := [each for each in views if each.tensor is tensor] or views:
-            facts.name, facts.seen = named[0].path, named[0].seen
+            nearest = min((each for each in named if each.seen == named[0].seen), key=lambda each: len(each.path))
+            facts.name, facts.seen = nearest.path, nearest.seen
         if held := [each for each in views if each.holder] or [each for each in related if each.holder]:
             direct = [each for each in held if each.holder in ("parameter", "buffer")]
+            direct.sort(key=lambda each: len(each.path))
             astray = [each for each in held if each.holder == "unregistered module" and each.assigned]
             best = (astray or direct or sorted(held, key=lambda each: _HOLDERS.index(each.holder)))[0]
             facts.source, facts.holder, facts.assigned = best.path, best.holder, best.assigned

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from samedevice import rules
 
-EXIT_CODES = {"clean": 0, "findings": 1, "inconclusive": 3}
 PHASES = ("evaluation", "saving", "loading")
 
 

@@ -77,7 +77,8 @@ def _verdict(report: Report) -> Text:
     return _line((words, style), f" in {report.seconds:.1f} s")
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: Report) -> None:
+    console = Console(stderr=True)
     if not report.emulated:
         lines = [_line(f"samedevice: {doubt}") for doubt in report.doubts]
     else:

@@ -80,7 +80,9 @@ def _supervise(child: subprocess.Popen[bytes], job: Job, folder: Path, signals: 
             return
 
 
-def rehearse(command: list[str], settings: Settings) -> Job:
+@contextlib.contextmanager
+def rehearsal(command: list[str], settings: Settings) -> Iterator[Job]:
+    """Start the command, and wait for it at the end of the block, when the job is filled in."""
     job = Job(settings.gpus, visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"))
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="samedevice-") as name, _noting_signals() as signals:
@@ -90,10 +92,10 @@ def rehearse(command: list[str], settings: Settings) -> Job:
         except OSError as error:
             raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
         try:
+            yield job
             _supervise(child, job, folder, signals, started + (settings.timeout or float("inf")))
         finally:
             processes.end_all(folder)
             child.wait()
         job.events = log.read(folder)
     job.seconds = time.monotonic() - started
-    return job

@@ -23,7 +23,9 @@ _ASSERTIONS = {
 
 def triggered_by(error: Exception, func: Function, args: Args) -> Exception | None:
     assertion = next((text for pattern, text in _ASSERTIONS.items() if re.match(pattern, str(error))), None)
-    if assertion is None or (func.__name__ in ("__getitem__", "__setitem__") and not _kernel_indexes(args[1])):
+    if assertion is None or (
+        getattr(func, "__name__", "") in ("__getitem__", "__setitem__") and not _kernel_indexes(args[1])
+    ):
         return None
     print(f"CUDA kernel: Assertion `{assertion}` failed. ({str(error).rstrip('.')})", file=sys.stderr)
     machine.break_cuda("assert", "device-side assert triggered")

@@ -30,7 +30,7 @@ CUDNN_RNNS = "lstm gru rnn_tanh rnn_relu"
 
 
 def _eligible(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point() or tensor.dtype is torch.float64:
+    if tensor.dtype is torch.float64 or not tensor.is_floating_point():
         return False
     label = label_of(tensor)
     return label is None or label.gpu != HOST

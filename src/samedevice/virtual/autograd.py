@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import function, graph
 
-from samedevice.patching import around, supply
+from samedevice.patching import after_import, around, supply
 from samedevice.virtual import labels, machine
 from samedevice.virtual.compat import TensorClass, modes_off
 from samedevice.virtual.errors import refused
@@ -20,6 +20,7 @@ from samedevice.virtual.labels import Label, arrive, label_of, slot_of
 from samedevice.virtual.machine import HOST
 from samedevice.virtual.wording import tensor_type
 
+_SAME_DEVICE = "Please ensure that the gradient and the tensor are on the same device"
 Labels = Sequence[Label | None]
 
 
@@ -62,7 +63,10 @@ def _on_device(label: Label | None, call: Function, *args: Any, **kwargs: Any) -
 
 def _get_grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor, gradient = args[0], func(*args)
-    if gradient is None or (label := label_of(tensor)) is None or getattr(slot_of(gradient), "_settled", False):
+    if gradient is None or (label := label_of(tensor)) is None:
+        return gradient
+    slot = slot_of(gradient)
+    if slot._label is label or getattr(slot, "_settled", False):
         return gradient
     delivered = arrive(gradient, label)
     if delivered is not gradient:
@@ -78,7 +82,7 @@ def _set_grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
             what = f"with device type '{found.device.type}' to a tensor with device type '{own.device.type}'"
         else:
             what = f"located on device with index '{found.gpu}' to a tensor located on device with index '{own.gpu}'"
-        message = f"attempting to assign a gradient {what}. Please ensure that the gradient and the tensor are on the same device"
+        message = f"attempting to assign a gradient {what}. " + _SAME_DEVICE
         raise refused("mismatch", RuntimeError(message), ("tensor", tensor), ("gradient", gradient))
     return func(*args)
 
@@ -152,9 +156,21 @@ def _watch_saved_tensors() -> None:
                 _deliver([tensor], [Label(machine.current(), sure=False)])
             return with_mode(pack_hook, tensor)
 
-        # Checkpointing only compares each tensor with its recomputed twin.
+        # Checkpointing's hooks need no devices.
         stock = type(hooks).__module__ == "torch.utils.checkpoint"
         original(hooks, pack_hook if stock else pack, unpack_hook)
+
+
+def _compare_recomputation_on_host(checkpoint: Any) -> None:
+    """Checkpointing compares a tensor's device, read inside an op, with its twin's, read outside."""
+    checks = checkpoint._allowed_determinism_checks_to_fns
+    stock = checks["default"]
+
+    def metadata(tensor: Tensor) -> Any:
+        with modes_off():
+            return stock(tensor)
+
+    checks["default"] = metadata
 
 
 def install() -> None:
@@ -164,3 +180,4 @@ def install() -> None:
     around(torch.autograd, "_engine_run_backward")(_run_backward)
     _watch_custom_functions()
     _watch_saved_tensors()
+    after_import("torch.utils.checkpoint", _compare_recomputation_on_host)

@@ -15,7 +15,6 @@ from samedevice.virtual.compat import in_backward
 from samedevice.virtual.handlers import Args, Function, Handler, Kwargs
 from samedevice.virtual.labels import Label, label_new, label_of, tensors_in
 from samedevice.virtual.machine import HOST
-from samedevice.virtual.mixed import run_mixed
 
 
 def handler_for(func: Function) -> Handler:
@@ -50,12 +49,11 @@ def run_op(func: Function, args: Args, kwargs: Kwargs, cuda_kernels: bool = Fals
         _note_unknown(tensors)
     if kwargs and not options.SPECIAL.isdisjoint(kwargs):
         return options.run_with_options(func, args, kwargs, label, mixed)
-    if mixed:
-        result = gpu_call.run(functools.partial(run_mixed, func), args, kwargs, label, cuda_kernels)
-    elif label.gpu == HOST:
-        result = func(*args, **kwargs)
-    else:
-        result = gpu_call.run(func, args, kwargs, label, cuda_kernels)
+    result = (
+        func(*args, **kwargs) if label.gpu == HOST else gpu_call.run(func, args, kwargs, label, cuda_kernels, mixed)
+    )
+    if result is tensors[0] and not unknown:
+        return result
     if not unknown or not any(tensor.is_meta for tensor in tensors):
         label_new(result, label)
     return result

@@ -3,15 +3,26 @@
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # Untyped on purpose: what they hold depends on the version and the build.
 C: Any = torch._C
 cuda: Any = torch.cuda
 aten: Any = torch.ops.aten
+jit: Any = torch.jit
 TensorClass: Any = torch.Tensor
 
 AcceleratorError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 modes_off = C.DisableTorchFunction
+
+
+class DispatchMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default would import torch._dynamo, which takes a second
 
 
 def in_backward() -> bool:

@@ -7,24 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from samedevice.events.log import unchecked
 from samedevice.patching import after_import, around
 from samedevice.virtual import gpu_call, machine
-from samedevice.virtual.compat import C, modes_off
+from samedevice.virtual.compat import C, DispatchMode, jit, modes_off
 from samedevice.virtual.handlers import Function
-from samedevice.virtual.labels import Label, label_new, label_of
+from samedevice.virtual.labels import Label, label_here, label_new, label_of
 from samedevice.virtual.machine import DEVICES, HOST
 
 
-class _CudaToHost(TorchDispatchMode):
+class _CudaToHost(DispatchMode):
     """Scripted code may name a GPU itself."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -35,7 +30,7 @@ class _CudaToHost(TorchDispatchMode):
 
 def _run_on_host(call: Function, *args: Any, **kwargs: Any) -> Any:
     # Without optimisation, since the fuser would compile kernels that hide ops from the dispatcher.
-    with _CudaToHost(), torch.jit.optimized_execution(False):
+    with _CudaToHost(), jit.optimized_execution(False):
         return call(*args, **kwargs)
 
 
@@ -65,9 +60,12 @@ def _weights(module: Any) -> list[Tensor]:
 
 def _load_script(original: Function, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     device = None if map_location is None else machine.as_device(map_location)
-    if device is None or device.type != "cuda":
-        return original(f, map_location, *args, **kwargs)
-    return original(f, "cpu", *args, **kwargs).to(device)
+    on_gpu = device is not None and device.type == "cuda"
+    module = original(f, "cpu" if on_gpu else map_location, *args, **kwargs)
+    if device is not None:  # else its weights are wherever they were saved, which the file does not tell us
+        with modes_off():
+            label_new([*module.parameters(), *module.buffers()], label_here(HOST, "created"))
+    return module.to(device) if on_gpu else module
 
 
 def _compile_eagerly(eval_frame: Any) -> None:

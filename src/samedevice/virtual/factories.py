@@ -40,8 +40,7 @@ def create(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _from_data(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """tensor(), as_tensor() and asarray(). A tensor keeps its device, and a list of tensors does not."""
     data = args[0] if args else kwargs.get("data", kwargs.get("obj"))
-    if len(args) == 3:
-        args, kwargs = args[:1], {**kwargs, "dtype": args[1], "device": args[2]}
+    args, kwargs = args[:1], {**kwargs, **dict(zip(("dtype", "device"), args[1:], strict=False))}
     if not isinstance(data, Tensor):
         result = create(func, args, kwargs)
         borrowed = func is not torch.tensor and not isinstance(data, list | tuple | int | float)

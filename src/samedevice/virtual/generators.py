@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import struct
+import threading
 import zlib
 from typing import Any
 
@@ -15,7 +16,7 @@ from samedevice.virtual import machine
 from samedevice.virtual.compat import C, cuda, modes_off
 from samedevice.virtual.errors import refused
 from samedevice.virtual.handlers import Function
-from samedevice.virtual.labels import gpu_of, label_here, put
+from samedevice.virtual.labels import label_here, put, surely_on_gpu
 from samedevice.virtual.layers import KERNELS, argument, running
 from samedevice.virtual.machine import HOST
 
@@ -26,12 +27,20 @@ _SAMPLERS = """bernoulli bernoulli_ normal normal_ uniform_ random_ exponential_
     multinomial poisson binomial _standard_gamma _sample_dirichlet randperm rrelu_with_noise rrelu_with_noise_"""
 
 
-class _AnyGenerator(type):
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.generator = _HostGenerator()
+
+
+_scratch = _Scratch()
+
+
+class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, _HostGenerator) if cls is Generator else super().__instancecheck__(value)
+        return isinstance(value, _HostGenerator) if cls is Generator else bool(super().__instancecheck__(value))
 
 
-class Generator(_HostGenerator, metaclass=type("_Meta", (_AnyGenerator, type(_HostGenerator)), {})):  # type: ignore[misc]
+class Generator(_HostGenerator, metaclass=_AnyGenerator):  # type: ignore[misc]
     """Stands in for torch.Generator, whose C++ cannot make one for CUDA here."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
@@ -88,12 +97,12 @@ class GpuGenerator(_HostGenerator):  # type: ignore[misc]
     def next_draw(self) -> Any:
         """A host generator for one op."""
         self._offset += 4
-        return _HostGenerator().manual_seed(zlib.crc32(_STATE.pack(self._seed, self._offset)))
+        return _scratch.generator.manual_seed(zlib.crc32(_STATE.pack(self._seed, self._offset)))
 
 
 def _check_state(state: Tensor) -> None:
     with modes_off():
-        if state.dtype is not torch.uint8 or gpu_of(state) != HOST:
+        if state.dtype is not torch.uint8 or surely_on_gpu(state):
             raise refused("host argument", TypeError("RNG state must be a torch.ByteTensor"), ("state", state))
 
 

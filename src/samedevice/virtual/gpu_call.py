@@ -15,6 +15,7 @@ from samedevice.virtual.compat import C, aten
 from samedevice.virtual.handlers import Args, Function, Kwargs
 from samedevice.virtual.labels import Label
 from samedevice.virtual.layers import AUTOCAST, KERNELS, running
+from samedevice.virtual.mixed import run_mixed
 
 _any_autocast, _deterministic = C._is_any_autocast_enabled, C._get_deterministic_algorithms
 _unregistered: list[Any] = [autocast, generators, kernels, rnn, sync_batch_norm, determinism]
@@ -40,13 +41,14 @@ def _register() -> None:
             _unregistered.pop(0).register()
 
 
-def run(func: Function, args: Args, kwargs: Kwargs, label: Label, cuda_kernels: bool) -> Any:
+def run(func: Function, args: Args, kwargs: Kwargs, label: Label, cuda_kernels: bool, mixed: bool = False) -> Any:
+    call = functools.partial(run_mixed, func) if mixed else func
     try:
         if _any_autocast():
-            return _run_under_autocast(func, args, kwargs, label)
+            return _run_under_autocast(call, args, kwargs, label)
         if cuda_kernels or _deterministic():
-            return _run_with_kernels(func, args, kwargs, label)
-        return func(*args, **kwargs)
+            return _run_with_kernels(call, args, kwargs, label)
+        return call(*args, **kwargs)
     except (IndexError, RuntimeError) as error:
         translated = _as_on_cuda(error, func, args, label)
         if translated is None:

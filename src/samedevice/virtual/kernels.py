@@ -47,6 +47,8 @@ def _together(*values: Any) -> bool:
 
 
 def _floats_only(kernel: str, op: Any, proceed: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if args[0].is_floating_point():
+        return proceed(*args, **kwargs)
     integers = not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_in(args))
     if integers and args[0].numel() and _together(args):
         raise _refuse_dtype(kernel, args[0])

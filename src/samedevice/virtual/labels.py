@@ -19,7 +19,9 @@ from samedevice.virtual.allocator import Block
 from samedevice.virtual.compat import C, in_backward, modes_off
 from samedevice.virtual.machine import DEVICES, HOST
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_NO_TENSORS = frozenset({int, float, bool, str, slice, type(None), torch.dtype, torch.Size})
+_SEQUENCES = (tuple, list)
 
 
 class Label:
@@ -85,13 +87,22 @@ def _unusual_slot(tensor: Any) -> Any:
 
 
 def label_of(tensor: Tensor) -> Label | None:
-    label: Label | None = slot_of(tensor)._label
+    label: Label | None
+    try:  # slot_of's common case, repeated here because this is the hottest line of all
+        label = tensor.untyped_storage()._label if type(tensor) in _PLAIN else slot_of(tensor)._label  # type: ignore[attr-defined]
+    except RuntimeError:
+        label = slot_of(tensor)._label
     return backward.guess if label is None and in_backward() else label
 
 
 def gpu_of(tensor: Tensor) -> int:
     label = label_of(tensor)
     return HOST if label is None else label.gpu
+
+
+def surely_on_gpu(tensor: Tensor) -> bool:
+    label = label_of(tensor)
+    return label is not None and label.sure and label.gpu != HOST
 
 
 def attach(slot: Any, label: Label) -> None:
@@ -115,7 +126,7 @@ def label_new(result: Any, label: Label) -> None:
         known = slot._label
         if known is None or (not known.sure and label.sure):
             attach(slot, label)
-    elif isinstance(result, tuple | list):
+    elif isinstance(result, _SEQUENCES):
         for item in result:
             label_new(item, label)
 
@@ -132,10 +143,15 @@ def arrive(tensor: Tensor, label: Label) -> Tensor:
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if isinstance(value, Tensor):
+        kind = type(value)
+        if kind in _PLAIN:
             found.append(value)
-        elif isinstance(value, (list, tuple)):
+        elif kind in _NO_TENSORS:  # isinstance(value, Tensor) is slow to say no
+            continue
+        elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
     return found
 
 

@@ -49,7 +49,7 @@ class Layer:
             self._kernels.setdefault(op, []).append(kernel)
 
     def _enter(self, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        proceed: Function = functools.partial(op.redispatch, keys.remove(self._key))
+        proceed: Function = functools.partial(op._handle.redispatch_boxed, keys.remove(self._key))
         for kernel in reversed(self._kernels[op]):
             proceed = functools.partial(kernel, op, proceed)
         return proceed(*args, **kwargs)
@@ -65,15 +65,18 @@ def is_functional(op: Any) -> bool:
 
 def argument(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The value of an op's argument, however it was passed."""
-    for position, declared in enumerate(op._schema.arguments):
-        if declared.name == name:
-            return args[position] if position < len(args) else kwargs.get(name, declared.default_value)
-    return None
+    position, default = _declared(op).get(name, (len(args), None))
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+@functools.cache
+def _declared(op: Any) -> dict[str, tuple[int, Any]]:
+    return {each.name: (position, each.default_value) for position, each in enumerate(op._schema.arguments)}
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)
     if type(value) in (list, tuple):
-        return type(value)(map_tensors(function, item) for item in value)
+        return type(value)([map_tensors(function, item) for item in value])
     return value

@@ -85,7 +85,7 @@ def as_device(device: Any) -> torch.device:
     """torch.device(), except that a number means a GPU without C++ being asked for the accelerator."""
     if isinstance(device, torch.device):
         return device
-    return torch.device(device) if isinstance(device, str | bytes) else torch.device("cuda", device)
+    return torch.device(device) if isinstance(device, str) else torch.device("cuda", device)
 
 
 def locate(device: torch.device) -> int | None:

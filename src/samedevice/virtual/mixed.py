@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from samedevice.events.log import unchecked
 from samedevice.virtual import call_rules, op_rules
-from samedevice.virtual.compat import C, has_kernel
+from samedevice.virtual.compat import C, DispatchMode, has_kernel
 from samedevice.virtual.declarations import declaration
 from samedevice.virtual.handlers import Function
 from samedevice.virtual.labels import label_new, tensors_in
@@ -18,11 +17,7 @@ from samedevice.virtual.placement import Call, first_gpu, iterator_check, wrappe
 _HOST_KERNEL = C.DispatchKeySet(C.DispatchKey.CPU)
 
 
-class _PlacementMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default would import torch._dynamo
-
+class _PlacementMode(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         call = Call(op, args, kwargs)

@@ -18,7 +18,8 @@ from samedevice.virtual.handlers import HANDLERS, Args, Function, GpuModeBase, H
 
 class GpuMode(GpuModeBase):
     def __torch_function__(self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        kwargs = kwargs or {}
+        if kwargs is None:
+            kwargs = {}
         for kind in types:
             # A subclass normally comes after the modes. It must see the GPUs, so it goes first and calls back.
             if kind is not Tensor and _overrides(kind):

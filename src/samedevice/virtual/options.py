@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +11,6 @@ from samedevice.virtual.errors import refused
 from samedevice.virtual.handlers import Args, Function, Kwargs
 from samedevice.virtual.labels import Label, arrive, label_here, label_new, slot_of
 from samedevice.virtual.machine import HOST
-from samedevice.virtual.mixed import run_mixed
 
 SPECIAL = frozenset({"pin_memory", "generator"})
 
@@ -36,10 +34,7 @@ def run_with_options(func: Function, args: Args, kwargs: Kwargs, label: Label, m
     if kwargs.get("generator") is not None:
         kwargs = {**kwargs, "generator": generators.for_op(kwargs["generator"], label.gpu)}
 
-    if label.gpu == HOST:
-        result = func(*args, **kwargs)
-    else:
-        result = gpu_call.run(functools.partial(run_mixed, func) if mixed else func, args, kwargs, label, True)
+    result = func(*args, **kwargs) if label.gpu == HOST else gpu_call.run(func, args, kwargs, label, True, mixed)
     label_new(result, label)
     if pinned:
         slot_of(result)._pinned = True

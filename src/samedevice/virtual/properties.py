@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from samedevice.virtual import machine
-from samedevice.virtual.compat import C, TensorClass
+from samedevice.virtual.compat import TensorClass
 from samedevice.virtual.errors import NotEmulatedError, refused
 from samedevice.virtual.handlers import Args, Function, Kwargs, handle
-from samedevice.virtual.labels import gpu_of, label_here, label_of, put, slot_of
+from samedevice.virtual.labels import gpu_of, label_here, label_of, put, slot_of, surely_on_gpu
 from samedevice.virtual.machine import DEVICES, HOST
 from samedevice.virtual.wording import tensor_type
 
@@ -41,14 +41,9 @@ def _get_device(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return gpu_of(args[0])
 
 
-def _surely_on_gpu(tensor: Tensor) -> bool:
-    label = label_of(tensor)
-    return label is not None and label.sure and label.gpu != HOST
-
-
 def _numpy(func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor = args[0]
-    if not _surely_on_gpu(tensor):
+    if not surely_on_gpu(tensor):
         return func(*args, **kwargs)
     if kwargs.get("force"):
         return func(*args, **kwargs).copy()
@@ -60,7 +55,7 @@ def _numpy(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _host_only(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if _surely_on_gpu(args[0]):
+    if surely_on_gpu(args[0]):
         error = TypeError(f"{func.__name__} is only implemented on CPU tensors")
         raise refused("host argument", error, ("self", args[0]))
     return func(*args, **kwargs)
@@ -74,7 +69,7 @@ def _read(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def _pin(func: Function, args: Args, kwargs: Kwargs) -> Any:
     tensor = args[0]
-    if _surely_on_gpu(tensor):
+    if surely_on_gpu(tensor):
         message = f"cannot pin '{tensor_type(tensor.dtype, on_gpu=True)}' only dense CPU tensors can be pinned"
         raise refused("pin", RuntimeError(message), ("tensor", tensor))
     if _is_pinned(func, args, kwargs):
@@ -90,7 +85,7 @@ def _is_pinned(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _dlpack(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if _surely_on_gpu(args[0]):
+    if surely_on_gpu(args[0]):
         raise NotEmulatedError("DLPack export of a GPU tensor")
     return func(*args, **kwargs)
 
@@ -99,33 +94,6 @@ def _make_device(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 1 and not kwargs and not isinstance(args[0], str | torch.device) and hasattr(args[0], "__index__"):
         return func("cuda", args[0])
     return func(*args, **kwargs)
-
-
-def _group_by_device(lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
-    """Optimizers and GradScaler make one call for each device."""
-    groups: dict[Any, Any] = {}
-    for index, first in enumerate(lists[0]):
-        members, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in lists], []))
-        for position, (member, tensors) in enumerate(zip(members, lists, strict=True)):
-            if tensors:
-                member.append(tensors[index])
-                if position and tensors[index] is not None:
-                    _check_companion(first, tensors[index])
-        if with_indices:
-            indices.append(index)
-    return groups
-
-
-def _check_companion(first: Tensor, other: Tensor) -> None:
-    with C.DisableTorchFunction():
-        one, two = label_of(first), label_of(other)
-        is_step = two is not None and two.gpu == HOST and other.numel() == 1
-        if one and two and one.sure and two.sure and one.gpu != two.gpu and not is_step:
-            message = (
-                "Tensors of the same index must be on the same device and the same dtype except `step` tensors "
-                "that can be CPU and float32/64 notwithstanding"
-            )
-            raise refused("mismatch", RuntimeError(message), ("parameter", first), ("state", other))
 
 
 def install() -> None:
@@ -142,4 +110,3 @@ def install() -> None:
     handle(_is_pinned, Tensor.is_pinned)
     handle(_dlpack, Tensor.__dlpack__)
     handle(_make_device, torch.device)
-    C._group_tensors_by_device_and_dtype = _group_by_device

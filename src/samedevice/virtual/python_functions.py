@@ -35,5 +35,7 @@ def step_into(func: FunctionType) -> Handler | None:
 
 
 def _is_gated(func: FunctionType) -> bool:
+    if "__class__" in func.__code__.co_freevars:
+        return False  # super() leads to a C++ method, which the mode is then told is this same function
     gates = _GATES.intersection(func.__code__.co_names)
     return bool(gates) and "overrides" not in func.__code__.co_names and gates <= func.__globals__.keys()

@@ -154,7 +154,9 @@ def _supply_accelerator() -> None:
 def _supply_cudnn() -> None:
     cudnn: Any = torch.backends.cudnn
     supply(getattr(cudnn, "m", cudnn), version=lambda: _CUDNN_VERSION, _init=lambda: True)
-    supply(C, _has_cudnn=True)
+    supply(
+        C, _has_cudnn=True, _cuda_get_cudnn_benchmark_limit=lambda: 10, _cuda_set_cudnn_benchmark_limit=lambda _: None
+    )
     supply(torch, _use_cudnn_rnn_flatten_weight=lambda: False)
 
 

@@ -12,7 +12,7 @@ def explain(crash: Crash) -> Finding | None:
         return None
     on_host = re.findall(r"^(?:Index|Runtime)Error: (.+)", crash.messages, re.MULTILINE)
     reason = on_host[-1] if on_host else "in an earlier call, whose error was caught"
-    message = f"a value is out of range ({reason.rstrip('.')}); on a GPU this is an assert, reported late, that ends CUDA for the process"
+    message = f"a value is out of range ({reason.rstrip('.')}), which on a GPU is a fatal assert"
     indices = [each for each in crash.operands if each.dtype.startswith("int")] or crash.operands
     causes = [cause for each in indices[:1] for cause in (assignment(each), origin(each))]
     return finding(

@@ -13,7 +13,7 @@ def explain(crash: Crash) -> Finding | None:
             "choose indices below torch.cuda.device_count(), or rehearse with more --gpus if the real machine has them"
         )
         return finding("invalid-device", crash, "the program asks for a GPU that does not exist", fix)
-    message = f"with CUDA_VISIBLE_DEVICES={crash.visible_devices!r} the visible GPUs are numbered from 0, and this one is not among them"
+    message = f"with CUDA_VISIBLE_DEVICES={crash.visible_devices!r} the GPUs count from 0, and this index is past them"
     fix = "select GPUs either with CUDA_VISIBLE_DEVICES or by index, and count from 0 once it is set"
     return finding(
         "invalid-device", crash, message, fix, (crash.marks.get("visible devices"), "the GPUs are renumbered here")

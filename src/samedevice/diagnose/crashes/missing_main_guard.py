@@ -11,5 +11,5 @@ def explain(crash: Crash) -> Finding | None:
     message = "each spawned process imports the script again, and its top level starts processes in turn"
     fix = 'put the script\'s work under if __name__ == "__main__":'
     top = (crash.stack[0] if crash.stack else None, "runs on import")
-    loader = (crash.loader and crash.loader.made, "this loader has workers")
+    loader = (crash.loader.made if crash.loader else None, "this loader has workers")
     return finding("missing-main-guard", crash, message, fix, top, loader, fails="runs again in the new process")

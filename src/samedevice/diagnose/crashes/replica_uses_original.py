@@ -13,7 +13,7 @@ def explain(crash: Crash) -> Finding | None:
     message = (
         f"the replica on cuda:{crash.replica} uses the original model's weights, through a closure or a plain reference"
     )
-    fix = "call layers through self in an ordinary method; a stored lambda, bound method or list still points at the original"
+    fix = "call layers through self in an ordinary method, not through a stored lambda, bound method or list"
     stored = [(each.assigned, f"{each.source} is set here") for each in crash.conflict]
     inside = [(site, "reached from here") for site in crash.stack[-2:-1]]
     return finding(

@@ -9,7 +9,7 @@ def explain(crash: Crash) -> Finding | None:
     if crash.refusal != "rnn":
         return None
     message = "the RNN ran in eval mode, in which cuDNN keeps nothing for backward"
-    fix = "call model.train() again after evaluating; for gradients in eval mode, use torch.backends.cudnn.flags(enabled=False)"
+    fix = "call model.train() after evaluating, or run the RNN under torch.backends.cudnn.flags(enabled=False)"
     switched = (crash.marks.get("rnn eval"), "switched to eval mode here")
     return finding(
         "rnn-eval-backward", crash, message, fix, switched, (crash.marks.get("rnn forward"), "still in eval mode here")

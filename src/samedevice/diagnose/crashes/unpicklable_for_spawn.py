@@ -21,5 +21,5 @@ def explain(crash: Crash) -> Finding | None:
         message,
         fix,
         *defined,
-        (crash.loader and crash.loader.made, "this loader has workers"),
+        (crash.loader.made if crash.loader else None, "this loader has workers"),
     )

@@ -1,0 +1,94 @@
+"""What samedevice costs, as ratios against plain PyTorch in the same run. Exits 1 if one is over its limit."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+WORKLOAD = str(Path(__file__).with_name("workloads.py"))
+REHEARSE = [sys.executable, "-m", "samedevice", "run"]
+PLAIN = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+
+
+class Worker:
+    def __init__(self, *arguments, rehearsed=True, launcher=(sys.executable,)):
+        self.process = subprocess.Popen(
+            [*(REHEARSE if rehearsed else []), *launcher, WORKLOAD, *arguments],
+            env=None if rehearsed else PLAIN,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        )
+        self.run(2)  # warm up
+
+    def run(self, steps):
+        print(steps, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def __del__(self):
+        self.process.communicate("")
+
+
+def compare(title, base, other, limit, steps=10, rounds=30):
+    """Two live processes take turns, so that a busy moment of the machine hits both."""
+    pairs = [(base.run(steps)["seconds"], other.run(steps)["seconds"]) for _ in range(rounds)]
+    before, after = (median(column) * 1000 for column in zip(*pairs, strict=True))
+    return f"{title} ({before:.1f} ms to {after:.1f} ms)", median(b / a for a, b in pairs), limit
+
+
+def against_plain_and_in_half(title, model, limit, **length):
+    ours = Worker(model)
+    yield compare(f"{title} step", Worker(model, rehearsed=False), ours, limit, **length)
+    for precision in ("float16", "bfloat16"):
+        half = Worker(model, "--precision", precision)
+        yield compare(f"{title} step, {precision} against float32", ours, half, 1.5, **length)
+
+
+def gpt2():
+    yield from against_plain_and_in_half("GPT-2", "gpt2", 1.5)
+
+
+def distilbert():
+    yield from against_plain_and_in_half("DistilBERT", "distilbert", 1.1, steps=1, rounds=15)
+
+
+def start_up():
+    def wall(command, environment):
+        start = time.perf_counter()
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    program = [sys.executable, "-c", "import torch; torch.ones(1, device=0 if torch.cuda.is_available() else 'cpu')"]
+    pairs = [(wall(program, PLAIN), wall([*REHEARSE, *program], None)) for _ in range(9)]
+    yield f"seconds added to a start of {median(a for a, _ in pairs):.2f} s", median(b - a for a, b in pairs), 0.5
+
+
+def growth():
+    young, old = Worker("gpt2"), Worker("gpt2")
+    young.run(200)
+    before, after = old.run(200)["rss"], old.run(1800)["rss"]
+    yield compare("GPT-2 step after 2,000 steps against 200", young, old, 1.05, steps=5)
+    yield f"memory after 2,000 steps against 200 ({before / 2**20:.0f} MiB)", after / before, 1.05
+
+
+BENCHMARKS = {each.__name__: each for each in (gpt2, distilbert, start_up, growth)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    over = False
+    for name in parser.parse_args().names or BENCHMARKS:
+        for title, value, limit in BENCHMARKS[name]():
+            over |= value > limit
+            print(f"{value:6.2f}  limit {limit:<5} {title}", flush=True)
+    return int(over)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,71 @@
+"""A training loop that overhead.py drives: for each number on stdin, it takes that many steps and reports."""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import time
+
+import psutil
+import torch
+import transformers
+
+
+def build(name):
+    if name == "distilbert":
+        model = transformers.DistilBertForMaskedLM(transformers.DistilBertConfig())
+        return model, torch.randint(1000, (4, 64))
+    config = transformers.GPT2Config(vocab_size=1000, n_positions=64, n_embd=64, n_layer=2, n_head=2)
+    return transformers.GPT2LMHeadModel(config), torch.randint(1000, (4, 32))
+
+
+def next_order():
+    order = [int(sys.stdin.readline() or 0) if os.environ.get("LOCAL_RANK", "0") == "0" else 0]
+    if "LOCAL_RANK" in os.environ:
+        torch.distributed.broadcast_object_list(order)
+    return order[0]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=["gpt2", "distilbert"])
+    parser.add_argument("--precision", default="float32", choices=["float32", "float16", "bfloat16"])
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+
+    on_gpu, rank = torch.cuda.is_available(), int(os.environ.get("LOCAL_RANK", 0))
+    device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
+    model, tokens = build(options.model)
+    model.to(device)
+    if "LOCAL_RANK" in os.environ:
+        if on_gpu:
+            torch.cuda.set_device(rank)
+        torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model, device_ids=[rank] if on_gpu else None)
+    optimizer = torch.optim.AdamW(model.parameters())
+    scaler = torch.amp.GradScaler(enabled=options.precision == "float16")
+
+    def timed_step():
+        start = time.perf_counter()
+        batch = tokens.to(device)
+        with torch.autocast(device.type, getattr(torch, options.precision), enabled=options.precision != "float32"):
+            loss = model(batch, labels=batch).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        loss.item()
+        return time.perf_counter() - start
+
+    while steps := next_order():
+        seconds = statistics.median(timed_step() for _ in range(steps))
+        if rank == 0:
+            print(json.dumps({"seconds": seconds, "rss": psutil.Process().memory_info().rss}), flush=True)
+    if "LOCAL_RANK" in os.environ:
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

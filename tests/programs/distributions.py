@@ -1,0 +1,12 @@
+"""torch.distributions, whose parameters may be numbers."""
+
+import torch
+from common import SECOND, show
+from torch.distributions import Beta, Categorical, MultivariateNormal, Normal, kl_divergence
+
+mean = torch.randn(4, 3).to(SECOND)
+ones = torch.ones(3, device=SECOND)
+for each in (Normal(mean, 1.0), Categorical(logits=mean), Beta(ones, 2.0), MultivariateNormal(mean, ones.diag())):
+    assert each.log_prob(each.sample()).device == SECOND
+    show(each.entropy())
+show(kl_divergence(Normal(mean, 2.0), Normal(0.0, 1.0)), Normal(0.0, 1.0).log_prob(mean))
