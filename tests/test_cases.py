@@ -12,7 +12,7 @@ CASES = Path(__file__).with_name("cases")
 
 def is_covered(file):
     case = tomllib.loads(file.read_text())
-    return case["outcome"] == "crash" and case["launch"] == "python" and file.parent.parent.name != "distributed"
+    return case["outcome"] != "silent"
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 WINDOWS = sys.platform == "win32"
+LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)  # the interface's name, where gloo takes one
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 from samedevice import system
-from samedevice.diagnose import crashes, ignores, limits
+from samedevice.diagnose import crashes, hangs, ignores, limits
 from samedevice.events.job import Job
 from samedevice.events.records import Attached, CannotEmulate, Crash, TorchLoaded, Unchecked, Usage
 from samedevice.report.model import PHASES, Failure, Finding, Gpu, Report
 from samedevice.report.source import short_path
+
+_STOPS = ("KeyboardInterrupt", "SignalException")  # how programs and torchrun hear that they are to stop
 
 
 def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
@@ -21,7 +24,9 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
         return report
 
     _add_crashes(report, job, ignore)
-    if job.stopped:
+    if job.deadlock:
+        _add_hang(report, job, ignore)
+    elif job.stopped:
         report.outcome = "interrupted"
         report.doubts.append("the job ran out of time" if job.stopped == "timeout" else "the job was interrupted")
     elif job.exit_code and report.outcome == "passed":
@@ -36,11 +41,18 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
     return report
 
 
+def _is_knock_on(crash: Crash) -> bool:
+    """Whether it only tells of another process's failure."""
+    relays = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "CalledProcessError")
+    return crash.type in relays or bool(
+        re.search("Connection (closed|reset) by peer|exited unexpectedly", crash.message)
+    )
+
+
 def _add_crashes(report: Report, job: Job, ignore: Collection[str]) -> None:
     # A script may well expect one of its programs to give up with sys.exit(1).
-    failed = [
-        each for each in job.all(Crash) if each.type != "KeyboardInterrupt" and (job.exit_code or not each.at_exit)
-    ]
+    failed = [each for each in job.all(Crash) if each.type not in _STOPS and (job.exit_code or not each.at_exit)]
+    failed.sort(key=_is_knock_on)
     unexplained, gaps = [], []
     for crash in failed:
         report.outcome = "crashed"
@@ -49,6 +61,8 @@ def _add_crashes(report: Report, job: Job, ignore: Collection[str]) -> None:
         where = f" at {file}:{line}" if file else ""
         if gap := limits.explain(crash, where):
             gaps.append(gap)
+        elif killed := re.search(r"Signal \d+ \((SIG(?:KILL|SEGV|ABRT))\)|with signal (SIG\w+)", crash.message):
+            unexplained.append(f"a process of the job was killed by {killed[1] or killed[2]}")
         elif (finding := crashes.explain(crash)) is None:
             unexplained.append(f"the program failed{where} for a reason that no rule explains: {_headline(crash)}")
         elif ignores.applies(finding, ignore):
@@ -61,6 +75,21 @@ def _add_crashes(report: Report, job: Job, ignore: Collection[str]) -> None:
         report.outcome = "unsupported"
     # After a first failure, those of the other processes are its consequences.
     report.doubts += (gaps or ([] if report.findings else unexplained))[:1]
+
+
+def _add_hang(report: Report, job: Job, ignore: Collection[str]) -> None:
+    if report.failures:
+        return  # the others wait for a rank that crashed
+    if job.vanished:
+        report.outcome = "crashed"
+        report.doubts.append(f"rank {job.vanished[0]} was killed, and the others were left waiting for it")
+        return
+    report.outcome = "hung"
+    finding = hangs.explain(job)
+    if ignores.applies(finding, ignore):
+        report.doubts.append(f"the job hung, and the rule that explains it, {finding.rule}, is ignored")
+    else:
+        report.findings.append(finding)
 
 
 def _headline(crash: Crash) -> str:

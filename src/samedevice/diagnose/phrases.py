@@ -32,11 +32,11 @@ def finding(rule: str, crash: Crash, message: str, fix: str, *causes: Cause, fai
     """A finding at the failing line. Each line is shown once, and only the likeliest few."""
     if not fails and len(crash.conflict) > 1:
         fails = ", ".join(f"{name(each)} on {each.device}" for each in crash.conflict)
-    notes: dict[Site, list[str]] = {}
+    places: dict[tuple[str, int], Place] = {}
     for site, note in ((crash.location, f"fails: {fails}" if fails else "fails here"), *causes):
         if site:
-            notes.setdefault(Site(site.file, site.line), []).append(note)
-    shown = [place(site, "; ".join(texts[:2])) for site, texts in notes.items()]
+            places.setdefault((site.file, site.line), place(site, note))
+    shown = list(places.values())
     location = shown.pop(0) if shown else None
     return Finding(rule, message, fix, location, shown[:_MAX_CAUSES])
 

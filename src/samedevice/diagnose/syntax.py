@@ -24,28 +24,28 @@ def _tree(file: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def _spans(node: ast.stmt, line: int) -> bool:
+def spans(node: ast.stmt, line: int) -> bool:
     first = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
     return first <= line <= (node.end_lineno or node.lineno)
 
 
-def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(scope):
+def own_nodes(parent: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(parent):
         if not isinstance(child, (*_FUNCTIONS, ast.ClassDef, ast.Lambda)):
             yield child
-            yield from _own_nodes(child)
+            yield from own_nodes(child)
 
 
-def _scope(site: Site) -> ast.AST:
+def scope(site: Site) -> ast.AST:
     tree = _tree(site.file)
-    return [tree, *(node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS) and _spans(node, site.line))][-1]
+    return [tree, *(node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS) and spans(node, site.line))][-1]
 
 
 def statement(site: Site | None) -> ast.stmt | None:
     """The innermost statement that includes a line."""
     if site is None:
         return None
-    around = [node for node in ast.walk(_tree(site.file)) if isinstance(node, ast.stmt) and _spans(node, site.line)]
+    around = [node for node in ast.walk(_tree(site.file)) if isinstance(node, ast.stmt) and spans(node, site.line)]
     return around[-1] if around else None
 
 
@@ -63,9 +63,7 @@ def last_assignment(site: Site | None, expression: str) -> Site | None:
     variable = re.split(r"\W", expression)[0]
     if site is None or not variable:
         return None
-    stores = (
-        node for node in _own_nodes(_scope(site)) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    )
+    stores = (node for node in own_nodes(scope(site)) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     lines = [node.lineno for node in stores if node.id == variable and node.lineno < site.line]
     return site._replace(line=max(lines)) if lines else None
 
@@ -73,9 +71,7 @@ def last_assignment(site: Site | None, expression: str) -> Site | None:
 def returns(function: Site | None) -> list[Site]:
     if function is None:
         return []
-    return [
-        function._replace(line=node.lineno) for node in _own_nodes(_scope(function)) if isinstance(node, ast.Return)
-    ]
+    return [function._replace(line=node.lineno) for node in own_nodes(scope(function)) if isinstance(node, ast.Return)]
 
 
 def drops_moved_tensor(site: Site | None) -> bool:

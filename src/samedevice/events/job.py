@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from samedevice.events.records import Event
+from samedevice.events.records import Blocked, Event
 
 E = TypeVar("E", bound=Event)
 
@@ -16,7 +16,9 @@ class Job:
     visible_devices: str | None = None  # as the command inherited it
     events: list[Event] = field(default_factory=list)
     exit_code: int | None = None  # None if we ended it
-    stopped: str = ""  # why we did: interrupt or timeout
+    stopped: str = ""  # why we did: interrupt, timeout or deadlock
+    deadlock: list[Blocked] = field(default_factory=list)  # the ranks that can never go on
+    vanished: list[int] = field(default_factory=list)  # the ranks they wait for that died without a word
     seconds: float = 0.0
 
     def all(self, kind: type[E]) -> list[E]:

@@ -36,11 +36,20 @@ def unchecked(what: str) -> None:
         emit(Unchecked(what))
 
 
-def read(folder: Path) -> list[Event]:
-    events = []
-    for path in folder.glob("*.events"):
-        # A killed process may leave half a record at the end.
-        with path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                events.append(pickle.load(file))
-    return sorted(events, key=lambda event: event.time)
+class Reader:
+    """Reads a run's events as they arrive."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._offsets: dict[Path, int] = {}
+
+    def new_events(self) -> list[Event]:
+        events = []
+        for path in self.folder.glob("*.events"):
+            # The last record may be half written, for now or, if its process was killed, for good.
+            with path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
+                file.seek(self._offsets.get(path, 0))
+                while True:
+                    events.append(pickle.load(file))
+                    self._offsets[path] = file.tell()
+        return events

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from samedevice.events.sites import Origin, Site
+from samedevice.events.sites import Batches, Origin, Site
 
 
 @dataclass
@@ -44,6 +45,55 @@ class Usage(Event):
     phases: frozenset[str]
 
 
+class Lane(NamedTuple):
+    """A queue of operations that all its members must post in the same order."""
+
+    name: str
+    members: tuple[tuple[int, int], ...]  # rank and process id
+
+
+@dataclass
+class Collective:
+    name: str
+    tensor: str  # its shape and dtype
+    lane: Lane
+    origin: Origin
+    in_backward: bool
+    signature: str = ""  # all that the ranks must agree on
+    number: int = 0  # its place in the lane, from 1
+    gpu: int | None = None
+    communicator: int = 0  # which of this rank's GPUs it runs on, in order of first use; 0 for any
+    disputed: bool = False  # every member has posted it, and they differ
+
+
+@dataclass
+class RankJoined(Event):
+    """The process has a process group."""
+
+
+@dataclass
+class RankLeft(Event):
+    site: Site | None
+    posted: dict[Lane, int]
+    progress: dict[Site | None, Batches]
+
+
+@dataclass
+class Blocked(Event):
+    """A rank is waiting. The account holds until it sends Resumed."""
+
+    collective: Collective
+    posted: dict[Lane, int]
+    stack: list[Site]
+    marks: dict[str, Site]
+    progress: dict[Site | None, Batches]
+
+
+@dataclass
+class Resumed(Event):
+    pass
+
+
 @dataclass
 class TensorFacts:
     device: str
@@ -57,6 +107,7 @@ class TensorFacts:
     holder: str = ""  # of the source: parameter, buffer, attribute, unregistered module or optimizer state
     assigned: Site | None = None  # where the attribute that holds the source was set
     copied: Origin | None = None  # the last move that made a copy of it
+    kept: Site | None = None  # the last call of .to() that left it on the CPU
     original_weight: bool = False  # a weight of the model that DataParallel replicated, not of a replica
 
 
@@ -104,6 +155,15 @@ class HiddenAttribute:
 
 
 @dataclass
+class WrapperFacts:
+    """The state of DDP or FSDP at a failure."""
+
+    wrapped: Site | None
+    parameters: list[tuple[str, Site | None]] = field(default_factory=list)  # that the error names, and their layers
+    bypassed: Site | None = None  # a call that reached sharded weights without FSDP's forward
+
+
+@dataclass
 class LoaderFacts:
     made: Site | None
     unpicklable: list[tuple[str, Site | None]]
@@ -126,6 +186,8 @@ class Crash(Event):
     parallel: ParallelCall | None = None
     hidden: HiddenAttribute | None = None
     loader: LoaderFacts | None = None
+    wrapper: WrapperFacts | None = None
+    local_gpu: int | None = None  # the one that a rank should use, by LOCAL_RANK
     marks: dict[str, Site] = field(default_factory=dict)
     visible_devices: str | None = None
     internal: bool = False  # a bug of ours

@@ -31,12 +31,18 @@ class Origin(NamedTuple):
     bare: bool = False  # the device was "cuda", without an index
 
 
+class Batches(NamedTuple):
+    taken: int
+    length: int | None  # of an iterable dataset, known once it has ended
+
+
 class _ThreadStart(threading.local):
     site: Site | None = None
 
 
 thread_start = _ThreadStart()  # a thread that runs only library code speaks for the line that started it
 marks: dict[str, Site] = {}  # where something that a rule may ask about last happened
+progress: dict[Site | None, Batches] = {}  # of each loader's latest pass, by the line that made it
 _authors: dict[str, str] = {}
 
 
@@ -86,6 +92,16 @@ def origin_here(action: str, bare: bool = False) -> Origin:
 def user_site() -> Site | None:
     """The innermost line of the user's on this thread's stack."""
     return origin_here("").site
+
+
+def user_stack(frame: FrameType | None) -> list[Site]:
+    """The user's lines that lead to a frame, outermost first."""
+    stack = []
+    while frame is not None:
+        if author(frame) == USER:
+            stack.append(site_of(frame))
+        frame = frame.f_back
+    return stack[::-1]
 
 
 def mark(what: str) -> None:

@@ -15,7 +15,7 @@ from samedevice.patching import after_import, around, supply
 from samedevice.virtual.handlers import Function
 
 
-def _note(phase: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+def note(phase: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     mark(phase)
     result = original(*args, **kwargs)
     usage.reached(phase)
@@ -25,11 +25,11 @@ def _note(phase: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _note_unless_pickling(phase: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Pickling a tensor calls torch.save too."""
     caller = sys._getframe(2).f_globals.get("__name__")
-    return original(*args, **kwargs) if caller == "torch.storage" else _note(phase, original, *args, **kwargs)
+    return original(*args, **kwargs) if caller == "torch.storage" else note(phase, original, *args, **kwargs)
 
 
 def _watch(name: str, phase: str, module: Any) -> None:
-    around(module, name)(functools.partial(_note, phase))
+    around(module, name)(functools.partial(note, phase))
 
 
 def note_state_dict(original: Function, wrapper: nn.Module, *args: Any, **kwargs: Any) -> Any:

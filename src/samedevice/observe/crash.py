@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from samedevice.events import log
 from samedevice.events.exceptions import causes_of, outline
 from samedevice.events.records import Crash, HiddenAttribute, LoaderFacts
 from samedevice.events.sites import USER, Site, author_of_file, function_name, marks
-from samedevice.observe import data_parallel, loaders, parallel_facts
+from samedevice.observe import data_parallel, loaders, parallel_facts, ranks
 from samedevice.observe.names import Namer, Trace
 from samedevice.virtual.compat import modes_off
 from samedevice.virtual.errors import refusal_of
-from samedevice.virtual.labels import tensors_in
+from samedevice.virtual.labels import label_of, tensors_in
 from samedevice.virtual.mode import GpuMode
 
 INNER = "_samedevice_inner"
@@ -44,8 +45,12 @@ def describe(error: BaseException) -> Crash:
         if refusal:
             crash.refusal, crash.internal = refusal.kind, False
             crash.conflict = [namer.describe(tensor, name) for name, tensor in refusal.tensors]
-        crash.operands = [namer.describe(tensor) for tensor in _operands(trace)]
+        operands = _operands(trace)
+        crash.operands = [namer.describe(tensor) for tensor in operands]
+        crash.wrapper = ranks.wrapper_facts(crash, trace, operands)
     crash.hidden, crash.loader = _hidden_attribute(errors[-1], trace), _loader(trace)
+    if log.rank is not None:
+        crash.local_gpu = int(os.environ.get("LOCAL_RANK", log.rank))
     conflict = [tensor for _, tensor in refusal.tensors] if refusal else []
     crash.parallel = parallel_facts.gather_facts(crash, trace, namer, conflict)
     if from_worker:
@@ -77,6 +82,9 @@ def _operands(trace: Trace) -> list[torch.Tensor]:
     """The tensors of the outermost torch call that failed, or the parameter that an optimizer or scaler refused."""
     if trace and function_name(trace[-1][0]).startswith(("torch.optim.", "torch.amp.")):
         return tensors_in([trace[-1][0].f_locals.get("param")])
+    if trace and function_name(trace[-1][0]) == "torch.nn.parallel.distributed._log_and_throw":
+        weights = trace[-1][0].f_locals["self"].__dict__.get("_module_parameters", [])
+        return list({label and label.gpu: each for each in weights[::-1] for label in [label_of(each)]}.values())
     calls = (frame.f_locals for frame, _ in trace if frame.f_code is GpuMode.__torch_function__.__code__)
     call = next(calls, None)
     return tensors_in([*call["args"], *(call["kwargs"] or {}).values()])[:_MAX_OPERANDS] if call else []

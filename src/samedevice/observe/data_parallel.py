@@ -42,6 +42,10 @@ def latest_call() -> Call | None:
     return _latest._replace(wrapper=wrapper, args=args, kwargs=kwargs)
 
 
+def wrappers() -> list[nn.Module]:
+    return list(_sites)
+
+
 def wrapped_at(wrapper: Any) -> Site | None:
     # A replica of a wrapper shares the original's list.
     twins = (each for each in _sites if vars(each).get("device_ids", each) is vars(wrapper).get("device_ids", wrapper))

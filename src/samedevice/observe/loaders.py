@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, dataloader
 
-from samedevice.events.sites import Site, marks, origin_here
+from samedevice.events.sites import Batches, Site, marks, origin_here, progress
 from samedevice.patching import around
 from samedevice.virtual.compat import modes_off
 from samedevice.virtual.handlers import Function
@@ -17,6 +17,7 @@ from samedevice.virtual.labels import Label, label_here, slot_of
 from samedevice.virtual.machine import HOST
 
 made_at: weakref.WeakKeyDictionary[Any, Site | None] = weakref.WeakKeyDictionary()
+_started: weakref.WeakKeyDictionary[Any, Site | None] = weakref.WeakKeyDictionary()
 
 
 def set_origin(value: Any, label: Label) -> None:
@@ -43,11 +44,25 @@ def install() -> None:
     def start(original: Function, loader: Any) -> Any:
         if site := made_at.get(loader):
             marks["loader"] = site
-        return original(loader)
+        iterator = original(loader)
+        try:
+            length = len(loader) if loader._dataset_kind == dataloader._DatasetKind.Map else None
+        except (TypeError, NotImplementedError):
+            length = None
+        progress[site] = Batches(0, length or progress.get(site, Batches(0, None)).length)
+        _started[iterator] = site
+        return iterator
 
     @around(dataloader._BaseDataLoaderIter, "__next__")
     def next_batch(original: Function, iterator: Any) -> Any:
-        batch = original(iterator)
+        site = _started.get(iterator)
+        taken, length = progress.get(site, Batches(0, None))
+        try:
+            batch = original(iterator)
+        except StopIteration:
+            progress[site] = Batches(taken, taken)
+            raise
+        progress[site] = Batches(taken + 1, length)
         with modes_off():
             set_origin(batch, label_here(HOST, "batched"))
         return batch

@@ -117,6 +117,7 @@ class Namer:
             astray = [each for each in held if each.holder == "unregistered module" and each.assigned]
             best = (astray or direct or sorted(held, key=lambda each: _HOLDERS.index(each.holder)))[0]
             facts.source, facts.holder, facts.assigned = best.path, best.holder, best.assigned
+        facts.kept = getattr(slot, "_kept", None)
         copies = (getattr(each, "_copied", None) for each in [slot, *(slot_of(found.tensor) for found in related)])
         facts.copied = next(filter(None, copies), None)
         return facts

@@ -13,7 +13,7 @@ from samedevice.events.log import emit
 from samedevice.events.records import Usage
 from samedevice.events.sites import mark
 from samedevice.virtual import machine
-from samedevice.virtual.allocator import pools
+from samedevice.virtual.allocator import on_first_use, pools
 
 _INTERVAL_S = 0.25
 
@@ -26,7 +26,7 @@ _next_send = 0.0
 def send() -> None:
     global _next_send
     _next_send = time.monotonic() + _INTERVAL_S
-    used = {machine.visible()[pool.gpu]: pool for pool in pools if pool.blocks}
+    used = {machine.visible()[pool.gpu]: pool for pool in pools if pool.used}
     peaks = {physical: pool.lifetime_peak for physical, pool in used.items()}
     emit(Usage(peaks, {physical: samples[pool.gpu] for physical, pool in used.items()}, _steps, frozenset(_phases)))
 
@@ -57,10 +57,11 @@ def _forget() -> None:
     _steps = 0
     samples.clear()
     for pool in pools:
-        pool.blocks = 0
+        pool.used = False
 
 
 def install() -> None:
     register_optimizer_step_post_hook(_count_step)
+    on_first_use.append(send)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget)

@@ -23,6 +23,7 @@ def attach() -> None:
         return
     _attached = True
     log.write_to(Path(os.environ[environment.FOLDER]))
+    log.rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
     log.emit(Attached())
     gpus, card = int(os.environ[environment.GPUS]), os.environ[environment.CARD]
     tracebacks.hide_our_frames()
@@ -60,7 +61,7 @@ def _emulate(torch: Any, gpus: int, card: str) -> None:
         observe.install()
     except (AttributeError, ImportError, KeyError) as error:
         _give_up(f"torch {version} is not supported: its internals are not as samedevice expects ({error}).")
-    exits.describe, exits.before_exit = crash.describe, usage.send
+    exits.describe, exits.before_exit = crash.describe, [usage.send, virtual.distributed.leave]
     log.emit(TorchLoaded(version))
     if release not in environment.TESTED_TORCH:
         log.unchecked(f"whether the emulation is exact on torch {version}, with which samedevice is untested")

@@ -22,8 +22,8 @@ def _plain(error: BaseException) -> Crash:
     return outline(error, list(traceback.walk_tb(error.__traceback__)))
 
 
-describe: Callable[[BaseException], Crash] = _plain  # both are replaced once torch is imported
-before_exit: Callable[[], None] | None = None
+describe: Callable[[BaseException], Crash] = _plain  # both are filled in once torch is imported
+before_exit: list[Callable[[], None]] = []
 _RECORDED = "_samedevice_recorded"
 
 
@@ -43,9 +43,9 @@ def _finish() -> None:
     # Set by the interpreter, also when the program has its own sys.excepthook.
     if (error := getattr(sys, "last_value", None)) is not None and "pytest" not in sys.modules:
         record(error)
-    if before_exit:
+    for step in before_exit:
         with contextlib.suppress(Exception):
-            before_exit()
+            step()
 
 
 def _watch_child_processes(process: Any) -> None:

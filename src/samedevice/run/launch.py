@@ -18,6 +18,7 @@ from samedevice.events.job import Job
 from samedevice.events.records import TorchLoaded
 from samedevice.run import environment, processes
 from samedevice.run.command import UsageError
+from samedevice.run.deadlock import DeadlockWatch
 from samedevice.run.settings import Settings
 
 _POLL_S = 0.1
@@ -52,31 +53,39 @@ def _noting_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _runs_in_background(folder: Path) -> bool:
+def _runs_in_background(job: Job, folder: Path) -> bool:
     """Whether a script that has returned left its job running, as `python train.py &` does."""
     left = {process.pid for process in processes.belonging_to(folder)}
-    trainers = {event.pid for event in log.read(folder) if isinstance(event, TorchLoaded)} if left else set()
+    trainers = {event.pid for event in job.all(TorchLoaded)}
     return bool(left & trainers if trainers else left)
 
 
-def _supervise(child: subprocess.Popen[bytes], job: Job, folder: Path, signals: list[int], deadline: float) -> None:
+def _pause(child: subprocess.Popen[bytes], seconds: float) -> None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(seconds)
+
+
+def _supervise(
+    child: subprocess.Popen[bytes], job: Job, reader: log.Reader, signals: list[int], deadline: float
+) -> None:
+    deadlocks = DeadlockWatch(processes.is_running)
     while True:
-        if child.poll() is None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_POLL_S)
-        elif child.returncode or signals or not _runs_in_background(folder):
-            job.exit_code = child.returncode
-            job.stopped = "interrupt" if signals else ""
-            return
-        else:
-            time.sleep(_POLL_S)
+        _pause(child, _POLL_S)
+        news = reader.new_events()
+        job.events += news
         if signals:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_GRACE_S)
+            _pause(child, _GRACE_S)
             job.stopped = "interrupt"
+        elif child.returncode is not None and (child.returncode or not _runs_in_background(job, reader.folder)):
+            job.exit_code = child.returncode
             return
-        if time.monotonic() > deadline and (child.poll() is None or _runs_in_background(folder)):
+        elif stuck := deadlocks.update(news):
+            job.stopped, job.deadlock, job.vanished = "deadlock", stuck, deadlocks.vanished
+        elif time.monotonic() > deadline:
             job.stopped = "timeout"
+        elif child.returncode is not None:
+            time.sleep(_POLL_S)
+        if job.stopped:
             return
 
 
@@ -87,15 +96,16 @@ def rehearsal(command: list[str], settings: Settings) -> Iterator[Job]:
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="samedevice-") as name, _noting_signals() as signals:
         folder = Path(name)
+        reader = log.Reader(folder)
         try:
             child = subprocess.Popen(command, env=_variables(settings, folder), close_fds=False)
         except OSError as error:
             raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
         try:
             yield job
-            _supervise(child, job, folder, signals, started + (settings.timeout or float("inf")))
+            _supervise(child, job, reader, signals, started + (settings.timeout or float("inf")))
         finally:
-            processes.end_all(folder)
+            processes.end_all(folder, gently=job.stopped != "deadlock")
             child.wait()
-        job.events = log.read(folder)
+        job.events = sorted(job.events + reader.new_events(), key=lambda event: event.time)
     job.seconds = time.monotonic() - started

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from samedevice.cards import MAX_GPUS
@@ -15,7 +17,8 @@ _SEGMENT = 2 * 2**20
 class Pool:
     def __init__(self, gpu: int) -> None:
         self.gpu = gpu
-        self.held = self.peak = self.lifetime_peak = self.total = self.blocks = 0
+        self.held = self.peak = self.lifetime_peak = self.total = 0
+        self.used = False
         self.cached = 0  # the most held since the cache was last emptied
         self.fraction = 1.0
 
@@ -58,12 +61,16 @@ class Block:
         self.size = size
         pool.held += size
         pool.total += size
-        pool.blocks += 1
+        if not pool.used:
+            pool.used = True
+            for callback in on_first_use:
+                callback()
 
     def __del__(self) -> None:
         self.pool.held -= self.size
 
 
+on_first_use: list[Callable[[], None]] = []
 pools = [Pool(gpu) for gpu in range(MAX_GPUS)]
 
 

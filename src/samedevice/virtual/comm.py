@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samedevice.events.sites import origin_here
 from samedevice.patching import supply
 from samedevice.virtual import machine
 from samedevice.virtual.compat import C, cuda, modes_off
 from samedevice.virtual.errors import refused
-from samedevice.virtual.labels import Label, gpu_of, label_here, label_of, put
+from samedevice.virtual.labels import Label, gpu_of, label_here, label_of, put, slot_of
 from samedevice.virtual.machine import DEVICES, HOST
 
 
@@ -41,6 +42,7 @@ def _broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int], buff
 def _scatter(tensor: Tensor, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, _: Any) -> list[Tensor]:
     with modes_off():
         chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split_with_sizes(list(sizes), dim)
+        slot_of(tensor)._copied = origin_here("scattered")
         return [_send(chunk, label_here(gpu, "scattered")) for chunk, gpu in zip(chunks, devices, strict=False)]
 
 

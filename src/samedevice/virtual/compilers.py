@@ -37,6 +37,8 @@ def _run_on_host(call: Function, *args: Any, **kwargs: Any) -> Any:
 def _call_script(original: Function, script: Any, *args: Any, **kwargs: Any) -> Any:
     """The interpreter sees only the host, so the results' device is a guess, which never raises."""
     with modes_off():
+        if isinstance(script, C.ScriptMethod) and ".torch.classes." in script.owner._type().qualified_name():
+            return original(script, *args, **kwargs)  # a method of a C++ class, not scripted code
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if isinstance(script, C.ScriptMethod):
             tensors += _weights(script.owner)

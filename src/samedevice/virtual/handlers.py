@@ -22,6 +22,10 @@ def handle(handler: Handler, *functions: Function) -> None:
     HANDLERS.update(dict.fromkeys(functions, handler))
 
 
+def as_is(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    return func(*args, **kwargs)
+
+
 class GpuModeBase(TorchFunctionMode):
     """Lets the parts find the one mode without importing it."""
 

@@ -13,7 +13,17 @@ from samedevice.events.sites import thread_start, user_site
 from samedevice.patching import after_import, around
 from samedevice.virtual import calls, factories, python_functions
 from samedevice.virtual.compat import C
-from samedevice.virtual.handlers import HANDLERS, Args, Function, GpuModeBase, Handler, Kwargs, enter_mode, with_mode
+from samedevice.virtual.handlers import (
+    HANDLERS,
+    Args,
+    Function,
+    GpuModeBase,
+    Handler,
+    Kwargs,
+    as_is,
+    enter_mode,
+    with_mode,
+)
 
 
 class GpuMode(GpuModeBase):
@@ -35,7 +45,9 @@ def _overrides(kind: Any) -> bool:
 
 def _choose_handler(func: Function) -> Handler:
     handler: Handler | None = None
-    if isinstance(func, FunctionType):
+    if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+        handler = as_is  # collectives are checked where they reach the dispatcher
+    elif isinstance(func, FunctionType):
         handler = python_functions.step_into(func)
     if handler is None:
         handler = factories.create if factories.is_factory(func) else calls.handler_for(func)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samedevice.events.sites import user_site
 from samedevice.virtual import machine
 from samedevice.virtual.compat import C, TensorClass
 from samedevice.virtual.handlers import Args, Function, Kwargs, handle
@@ -56,6 +57,8 @@ def _to(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return func(*args, **kwargs)
     was_on_gpu = gpu_of(tensor) != HOST
     result = move(tensor, func(tensor, *host_args, **host_kwargs), gpu, bare=gpu != HOST and device.index is None)
+    if gpu == HOST and not was_on_gpu:
+        slot_of(result)._kept = user_site()
     if gpu == HOST and was_on_gpu and kwargs.get("non_blocking"):
         slot_of(result)._pinned = True
     return result

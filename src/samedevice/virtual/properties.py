@@ -10,7 +10,7 @@ from torch import Tensor
 from samedevice.virtual import machine
 from samedevice.virtual.compat import TensorClass
 from samedevice.virtual.errors import NotEmulatedError, refused
-from samedevice.virtual.handlers import Args, Function, Kwargs, handle
+from samedevice.virtual.handlers import Args, Function, Kwargs, as_is, handle
 from samedevice.virtual.labels import gpu_of, label_here, label_of, put, slot_of, surely_on_gpu
 from samedevice.virtual.machine import DEVICES, HOST
 from samedevice.virtual.wording import tensor_type
@@ -18,10 +18,6 @@ from samedevice.virtual.wording import tensor_type
 _METADATA = "shape dtype ndim requires_grad is_leaf grad_fn layout is_sparse is_meta is_nested is_quantized _version"
 _METADATA_METHODS = """size dim numel stride is_floating_point is_complex is_contiguous element_size data_ptr
     storage_offset untyped_storage"""
-
-
-def _as_is(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    return func(*args, **kwargs)
 
 
 def _device(func: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -97,8 +93,8 @@ def _make_device(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def install() -> None:
-    handle(_as_is, *(getattr(Tensor, name).__get__ for name in _METADATA.split()))
-    handle(_as_is, *(getattr(Tensor, name) for name in _METADATA_METHODS.split()))
+    handle(as_is, *(getattr(Tensor, name).__get__ for name in _METADATA.split()))
+    handle(as_is, *(getattr(Tensor, name) for name in _METADATA_METHODS.split()))
     handle(_device, TensorClass.device.__get__)
     handle(_is_cuda, TensorClass.is_cuda.__get__)
     handle(_is_cpu, TensorClass.is_cpu.__get__)

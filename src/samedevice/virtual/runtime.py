@@ -101,7 +101,7 @@ def _supply_cuda() -> None:
         _cuda_getArchFlags=lambda: "sm_{}{}".format(*machine.card.capability),
         _cuda_getCompiledVersion=lambda: 12080,
         _cuda_canDeviceAccessPeer=lambda one, other: one != other,
-        _cuda_hasPrimaryContext=lambda gpu: bool(pools[gpu].blocks),
+        _cuda_hasPrimaryContext=lambda gpu: pools[gpu].used,
         _cuda_getCurrentRawStream=lambda gpu: 0,
         _cuda_ipc_collect=lambda: None,
         _cuda_sleep=lambda cycles: None,

@@ -45,9 +45,8 @@ def _set(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if source is None:
         result = func(*args, **kwargs)
         return put(result, own) if own else result
-    storage: Any = (
-        source.untyped_storage() if isinstance(source, Tensor) else getattr(source, "_untyped_storage", source)
-    )
+    typed: Any = source.untyped_storage() if isinstance(source, Tensor) else source
+    storage = getattr(typed, "_untyped_storage", typed)
     if storage._label is None and own and storage.device.type == "cpu":
         attach(storage, own)
     if own and own.sure and storage._label and storage._label.sure and own.gpu != storage._label.gpu:

@@ -8,6 +8,9 @@ from samedevice.report.model import Finding
 def explain(crash: Crash) -> Finding | None:
     if crash.refusal != "ordinal" and "Invalid device id" not in crash.message:
         return None
+    if crash.rank is not None and crash.local_gpu != crash.rank and crash.visible_devices is None:
+        message = f"rank {crash.rank} asks for a GPU that its node does not have"
+        return finding("invalid-device", crash, message, "choose the GPU by LOCAL_RANK, not by the global rank")
     if crash.visible_devices is None:
         fix = (
             "choose indices below torch.cuda.device_count(), or rehearse with more --gpus if the real machine has them"

@@ -1,11 +1,17 @@
 """A model, or a part of it, is still on the CPU."""
 
-from samedevice.diagnose.phrases import action, finding, is_weight, made_by, origin, stray_and_other
+from samedevice.diagnose.phrases import action, finding, is_weight, made_by, name, origin, stray_and_other
 from samedevice.events.records import Crash
 from samedevice.report.model import Finding
 
 
 def explain(crash: Crash) -> Finding | None:
+    on_host = [each for each in crash.operands if each.device == "cpu"]
+    if on_host and "torch.nn.parallel.distributed._log_and_throw" in crash.functions:
+        message = f"DistributedDataParallel does not move the model, and {name(on_host[0])} is still on the CPU"
+        return finding(
+            "model-not-moved", crash, message, "call model.to(device) before wrapping it", origin(on_host[0])
+        )
     if not (pair := stray_and_other(crash)):
         return None
     stray, other = pair

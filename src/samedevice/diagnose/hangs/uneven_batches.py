@@ -1,0 +1,23 @@
+"""The ranks' loaders have different numbers of batches."""
+
+from samedevice.diagnose.hangs.scene import Scene
+from samedevice.report.model import Finding
+
+
+def explain(scene: Scene) -> Finding | None:
+    for site in sorted({site for progress in scene.progress.values() for site in progress if site}):
+        passes = {rank: progress[site] for rank, progress in sorted(scene.progress.items()) if site in progress}
+        lengths = {rank: each.length for rank, each in passes.items() if each.length is not None}
+        if not lengths:
+            continue
+        short = min(lengths, key=lengths.__getitem__)
+        # A longer loader matters only once its rank is past the end of the short one.
+        for rank, each in passes.items():
+            if each.taken > lengths[short]:
+                count = each.length or f"at least {each.taken}"
+                message = f"rank {rank} has {count} batches against {lengths[short]} on rank {short}, and its extra steps have no partner"
+                fix = (
+                    "give every rank the same number of batches (DistributedSampler does), or train inside model.join()"
+                )
+                return scene.finding("uneven-batches", message, fix, (site, "this loader's length differs by rank"))
+    return None

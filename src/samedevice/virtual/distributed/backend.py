@@ -1,0 +1,169 @@
+"""ProcessGroupNCCL: runs each group's operations in order, once the ranks agree on what they are."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import functools
+import os
+import queue
+import threading
+import zlib
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from samedevice.events.records import Lane
+from samedevice.patching import supply
+from samedevice.virtual import machine
+from samedevice.virtual.compat import modes_off
+from samedevice.virtual.distributed import waiting, world
+from samedevice.virtual.distributed.compat import c10d, native
+from samedevice.virtual.distributed.waiting import Operation
+from samedevice.virtual.errors import refused
+
+Transfer = Callable[[Any], None]  # moves the data, given the gloo group
+
+_FOR_EVER = datetime.timedelta(days=7)  # a rank on a CPU may be slow; hangs are found by other means
+_SHARED_GPU = (
+    "NCCL error: invalid usage\nncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
+    "Duplicate GPU detected : rank {} and rank {} both on CUDA device {}"
+)
+_backends: list[ProcessGroupNCCL] = []  # C++ would not keep their Python halves alive
+
+
+class Disagreement(Exception):
+    """The ranks' operations do not fit together."""
+
+
+def _gloo_options() -> Any:
+    options = native.ProcessGroupGloo._Options()
+    options._devices = [native.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._timeout, options._threads = _FOR_EVER, 1
+    return options
+
+
+class _Options:
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self.is_high_priority_stream, self.config, self._timeout = is_high_priority_stream, SimpleNamespace(), None
+
+
+class ProcessGroupNCCL(native.ProcessGroupGloo):  # type: ignore[misc]
+    """C++ holds it as an idle gloo group of one. The real one connects at the first operation, as NCCL does."""
+
+    Options = _Options
+
+    def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
+        super().__init__(dist.HashStore(), 0, 1, _gloo_options())
+        self._store, self._rank, self._size, self._options = store, rank, size, options
+        self._gloo: dict[tuple[int, ...], Any] = {}
+        self._queues: dict[Lane, queue.Queue[Callable[[], None]]] = {}
+        self.gpus: list[int] = []  # one communicator for each, in the order of first use
+        _backends.append(self)
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def name(self) -> str:
+        return "nccl"
+
+    def _get_backend_name(self) -> str:
+        return "nccl"
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def _connect(self, pair: tuple[int, ...]) -> Any:
+        """The gloo group of all members, or of a sender and a receiver, who must not wait for the rest."""
+        if pair not in self._gloo:
+            rank, size = (pair.index(self._rank), 2) if pair else (self._rank, self._size)
+            store = dist.PrefixStore(f"{pair}/", self._store.clone())
+            store.set_timeout(_FOR_EVER)
+            self._gloo[pair] = native.ProcessGroupGloo(store, rank, size, _gloo_options())
+        return self._gloo[pair]
+
+    def submit(self, operation: Operation, transfer: Transfer, pair: tuple[int, ...], inline: bool) -> None:
+        """Run an operation here, or else on its lane's thread, after those before it."""
+        lane, work = operation.facts.lane, functools.partial(self._execute, operation, transfer, pair)
+        if inline and (lane not in self._queues or not self._queues[lane].unfinished_tasks):
+            work()
+            return
+        if lane not in self._queues:
+            self._queues[lane] = queue.Queue()
+            threading.Thread(target=_serve, args=(self._queues[lane],), name="samedevice-nccl", daemon=True).start()
+        self._queues[lane].put(work)
+
+    def _execute(self, operation: Operation, transfer: Transfer, pair: tuple[int, ...]) -> None:
+        try:
+            with modes_off(), torch.inference_mode():
+                gloo = self._connect(pair)
+                self._agree(gloo, operation, pair)
+                transfer(gloo)
+        except Disagreement:
+            waiting.never_completes(operation)
+        except RuntimeError as error:
+            if isinstance(error, dist.DistNetworkError) or "Connection " in str(error) or "peer" in str(error):
+                threading.Event().wait()  # a rank has gone, which gloo notices and NCCL does not
+            operation.error = error
+        operation.done.set()
+
+    def _agree(self, gloo: Any, operation: Operation, pair: tuple[int, ...]) -> None:
+        facts = operation.facts
+        physical = -1 if facts.gpu is None else machine.visible()[facts.gpu]
+        mine = torch.tensor([zlib.crc32(facts.signature.encode()), facts.communicator, world.node(), physical])
+        rows = exchange(gloo, mine)
+        if len({row[0] for row in rows}) > 1 or len({row[1] for row in rows} - {0}) > 1:
+            raise Disagreement
+        places = [tuple(row[2:]) for row in rows]
+        for rank, place in enumerate(places):
+            if place[1] >= 0 and places.index(place) < rank and not os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE"):
+                ranks = (pair or (places.index(place), rank))[:2]
+                raise refused("shared gpu", dist.DistBackendError(_SHARED_GPU.format(*ranks, place[1])))
+
+    def close(self) -> None:
+        self._gloo.clear()
+
+
+def exchange(gloo: Any, mine: torch.Tensor) -> list[list[int]]:
+    """Every rank's row of numbers."""
+    rows = mine.new_empty(gloo.size() * len(mine))
+    gloo._allgather_base(rows, mine).wait()
+    return rows.view(gloo.size(), -1).tolist()
+
+
+def _serve(jobs: queue.Queue[Callable[[], None]]) -> None:
+    while True:
+        jobs.get()()
+        jobs.task_done()
+
+
+def flush() -> None:
+    for operation in waiting.unfinished():
+        if operation.facts.lane.name.startswith("nccl"):
+            with waiting.waiting_for(operation):
+                operation.done.wait()
+
+
+def close_all() -> None:
+    for backend in _backends:
+        backend.close()
+
+
+def of(group: Any) -> ProcessGroupNCCL | None:
+    with contextlib.suppress(RuntimeError):
+        if isinstance(found := group._get_backend(torch.device("cuda")), ProcessGroupNCCL):
+            return found
+    return None
+
+
+def install() -> None:
+    supply(c10d, _NCCL_AVAILABLE=True, default_pg_nccl_timeout=datetime.timedelta(minutes=10))
+    for module in (c10d, dist):
+        supply(module, ProcessGroupNCCL=ProcessGroupNCCL)

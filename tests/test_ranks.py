@@ -1,0 +1,204 @@
+"""Jobs of several processes: correct ones, hangs, and ranks that die."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+import pytest
+from test_command import gone, posix_only
+
+JOBS = Path(__file__).with_name("jobs")
+START = """
+import os, signal, sys, time, torch, torch.distributed as dist
+dist.init_process_group("nccl")
+rank = dist.get_rank()
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+x = torch.ones(2, device="cuda")
+"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks):
+    return [
+        "--gpus",
+        ranks,
+        "torchrun",
+        "--nproc-per-node",
+        ranks,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+    ]
+
+
+def accelerate_launch():
+    return ["accelerate", "launch", "--num_processes", 2, "--main_process_port", free_port()]
+
+
+def test_nccl_accepts_and_refuses_and_a_slow_rank_is_no_hang(cli):
+    run = cli("run", "--json", "report.json", *torchrun(3), JOBS / "nccl.py")
+    run.assert_clean()
+    assert (run.stdout, run.report["covered"]["processes"], run.report["unchecked"]) == ("ok\n", 3, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "names"),
+    [
+        (2, "ddp ddp-hook zero sync-batch-norm"),
+        (3, "fsdp1 fsdp1-offload"),
+        (3, "fsdp2 fsdp2-offload fsdp2-bf16"),
+        (4, "tensor-parallel two-dimensions"),
+    ],
+)
+def test_strategies_reach_the_weights_of_one_process(cli, ranks, names):
+    run = cli("run", "--json", "report.json", *torchrun(ranks), JOBS / "strategies.py", *names.split())
+    run.assert_clean()
+    assert (run.stdout.split()[::2], run.report["unchecked"]) == (names.split(), [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("framework", ["accelerate", "trainer", "lightning", "fabric"])
+def test_frameworks_are_clean(cli, framework, strategy):
+    launcher = {"accelerate": accelerate_launch(), "trainer": torchrun(2)}.get(framework, [])
+    run = cli("run", "--json", "report.json", *launcher, JOBS / "frameworks.py", framework, strategy)
+    run.assert_clean()
+    assert (run.report["covered"]["processes"], run.report["covered"]["saving"], run.report["unchecked"]) == (
+        2,
+        True,
+        [],
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["test_script", "test_ops", "test_sync", "test_distributed_data_loop"])
+def test_accelerates_own_multi_gpu_tests(cli, name):
+    run = cli("run", "--json", "report.json", *accelerate_launch(), "-m", f"accelerate.test_utils.scripts.{name}")
+    run.assert_clean()
+    assert run.report["covered"]["processes"] >= 2
+
+
+@posix_only
+def test_two_nodes_from_a_shell_script_each_have_their_gpus(rehearse, tmp_path):
+    node = f"torchrun --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --node-rank"
+    (tmp_path / "run.sh").write_text(f"{node} 1 train.py &\n{node} 0 train.py\nwait\n")
+    run = rehearse(START + "dist.all_reduce(x)\nassert x.tolist() == [2, 2]", "--gpus", "1", "run.sh")
+    run.assert_clean()
+
+
+def test_a_hang_ends_within_five_seconds_and_leaves_nothing(rehearse):
+    body = (
+        "print(f'{os.getpid()} {time.time()}\\n', end='', flush=True)\ndist.barrier() if rank else dist.broadcast(x, 0)"
+    )
+    run = rehearse(START + "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n" + body, *torchrun(2), "train.py")
+    pids, times = zip(*map(str.split, run.stdout.splitlines()), strict=True)
+    assert time.time() - max(map(float, times)) < 5
+    assert (run.code, run.report["outcome"], run.rules) == (1, "hung", ["collective-mismatch"])
+    assert "rank 0: waiting in broadcast" in run.stderr and "rank 1: waiting in barrier" in run.stderr
+    assert gone(pids)
+
+
+HANGS = {
+    "dtypes": ("dist.all_reduce(x.double() if rank else x)", "collective-mismatch", "float32 against [2] float64"),
+    "asynchronous": (
+        "dist.all_reduce(x[rank:], async_op=True).wait()",
+        "collective-mismatch",
+        "[2] float32 against [1]",
+    ),
+    "message sizes": (
+        "dist.recv(x[1:], 0) if rank else dist.send(x, 1)",
+        "collective-mismatch",
+        "rank 1: waiting in recv",
+    ),
+    "two groups": (
+        "groups = [None, dist.new_group()]\nfor group in groups[::-1] if rank else groups:\n    dist.all_reduce(x, group=group)",
+        "collective-cycle",
+        "ranks 0, 1: waiting in all_reduce",
+    ),
+    "nccl and gloo": (
+        "host = dist.new_group(backend='gloo')\ndist.barrier(host) if rank else dist.barrier()",
+        "collective-cycle",
+        "waiting in barrier",
+    ),
+    "fsdp state_dict": (
+        "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP\nmodel = FSDP(torch.nn.Linear(2, 2).cuda())\n"
+        "if rank == 0:\n    model.state_dict()",
+        "missing-collective",
+        "inside state_dict()",
+    ),
+    "ddp forward on one rank": (
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(1).cuda())\n"
+        "if rank == 0:\n    model(x[:, None])\ndist.barrier()",
+        "collective-mismatch",
+        "part ways at this branch",
+    ),
+    "skipped step": (
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).cuda())\nfor step in range(3):\n"
+        "    if x.device.index == step:\n        continue\n    model(x).backward()\n    dist.all_reduce(x * step)\n"
+        "    if step == 0 and x.device.index:\n        break",
+        "missing-collective",
+        "may part ways here",
+    ),
+    "iterable dataset": (
+        "class Rows(torch.utils.data.IterableDataset):\n    def __iter__(self):\n        return iter(range(3 + 2 * rank))\n"
+        "for _ in torch.utils.data.DataLoader(Rows()):\n    dist.all_reduce(x)",
+        "uneven-batches",
+        "at least 4 batches against 3 on rank 0",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HANGS)
+def test_hangs_are_explained(rehearse, name):
+    body, rule, words = HANGS[name]
+    run = rehearse(START + body, *torchrun(2), "train.py")
+    assert (run.report["outcome"], run.rules) == ("hung", [rule]), run.stderr
+    assert words in run.stderr
+
+
+def test_equal_findings_merge_and_the_first_real_failure_leads(rehearse):
+    run = rehearse(START + "dist.barrier()\nx + torch.ones(2)", *torchrun(2), "train.py")
+    (finding,) = run.report["findings"]
+    assert finding["rule"] == "created-on-cpu" and set(finding["ranks"]) <= {0, 1} and finding["ranks"]
+    assert [each["type"] for each in run.report["failures"]][-2:] == ["RuntimeError", "ChildFailedError"]
+
+
+@posix_only
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("victim", "words"), [("os.getpid()", "killed by SIGKILL"), ("os.getppid()", "killed by SIGKILL")]
+)
+def test_a_killed_rank_or_launcher_leaves_a_report_and_no_process(rehearse, victim, words):
+    body = f"os.write(1, b'%d ' % os.getpid())\ndist.barrier()\nif rank:\n    os.kill({victim}, 9)\n    time.sleep(300)\ndist.barrier()"
+    run = rehearse(START + body, *torchrun(2), "train.py")
+    assert (run.code, run.report["outcome"], run.rules) == (3, "crashed", [])
+    assert words in run.stderr
+    assert len(run.stdout.split()) == 2 and gone(run.stdout.split())
+
+
+@posix_only
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "words"), [("1 / 0", "ZeroDivisionError"), ("os.kill(os.getpid(), 9)", "rank 1 was killed")]
+)
+def test_a_dead_rank_is_no_hang_when_no_launcher_notices(rehearse, tmp_path, ending, words):
+    (tmp_path / "run.sh").write_text("for n in 0 1; do RANK=$n LOCAL_RANK=$n python train.py & done\nwait\n")
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    run = rehearse(START + f"dist.barrier()\nif rank:\n    {ending}\ndist.barrier()", "run.sh", env=env)
+    assert (run.code, run.report["outcome"], run.rules) == (3, "crashed", [])
+    assert words in run.stderr.splitlines()[-3]
+
+
+@pytest.mark.skipif(not os.environ.get("SAMEDEVICE_SOAK"), reason="takes minutes: set SAMEDEVICE_SOAK=1")
+@pytest.mark.parametrize("turn", range(30))
+def test_no_flake_at_exit(cli, turn):
+    cli("run", "--json", "report.json", *torchrun(2), JOBS / "strategies.py", "ddp").assert_clean()
