@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -12,12 +13,14 @@ from statistics import median
 WORKLOAD = str(Path(__file__).with_name("workloads.py"))
 REHEARSE = [sys.executable, "-m", "samedevice", "run"]
 PLAIN = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+if sys.platform == "linux":
+    PLAIN["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 class Worker:
-    def __init__(self, *arguments, rehearsed=True, launcher=(sys.executable,)):
+    def __init__(self, *arguments, rehearsed=True, launcher=(sys.executable,), options=()):
         self.process = subprocess.Popen(
-            [*(REHEARSE if rehearsed else []), *launcher, WORKLOAD, *arguments],
+            [*([*REHEARSE, *options] if rehearsed else []), *launcher, WORKLOAD, *arguments],
             env=None if rehearsed else PLAIN,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -30,8 +33,12 @@ class Worker:
         print(steps, file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
-    def __del__(self):
-        self.process.communicate("")
+    def finish(self):
+        if self.process.returncode is None:
+            self.process.communicate("")
+        return self.process.returncode
+
+    __del__ = finish
 
 
 def compare(title, base, other, limit, steps=10, rounds=30):
@@ -76,7 +83,35 @@ def growth():
     yield f"memory after 2,000 steps against 200 ({before / 2**20:.0f} MiB)", after / before, 1.05
 
 
-BENCHMARKS = {each.__name__: each for each in (gpt2, distilbert, start_up, growth)}
+def torchrun(ranks):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        where = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *where]
+
+
+def ddp():
+    plain, ours = (Worker("gpt2", rehearsed=each, launcher=torchrun(2)) for each in (False, True))
+    yield compare("GPT-2 step under DDP, 2 ranks, against gloo", plain, ours, 1.5)
+
+
+def eight_ranks():
+    def whole_job(rehearsed):
+        start = time.perf_counter()
+        worker = Worker("gpt2", rehearsed=rehearsed, launcher=torchrun(8), options=["--gpus", "8"])
+        result = worker.run(20)
+        if worker.finish():
+            sys.exit("The job of 8 ranks failed.")
+        return time.perf_counter() - start, result["seconds"] * 1000, result["rss"] / 2**20
+
+    plain, ours = whole_job(False), whole_job(True)
+    for (what, unit), a, b in zip(
+        (("whole job", "s"), ("step", "ms"), ("memory a rank", "MiB")), plain, ours, strict=True
+    ):
+        yield f"8 ranks against gloo: {what} ({a:.0f} {unit} to {b:.0f} {unit})", b / a, 1.5
+
+
+BENCHMARKS = {each.__name__: each for each in (gpt2, distilbert, start_up, growth, ddp, eight_ranks)}
 
 
 def main():

@@ -53,7 +53,8 @@ def test_nccl_accepts_and_refuses_and_a_slow_rank_is_no_hang(cli):
     ("ranks", "names"),
     [
         (2, "ddp ddp-hook zero sync-batch-norm"),
-        (3, "fsdp1 fsdp1-offload"),
+        (2, "fsdp1"),
+        (3, "fsdp1-offload"),
         (3, "fsdp2 fsdp2-offload fsdp2-bf16"),
         (4, "tensor-parallel two-dimensions"),
     ],
@@ -84,6 +85,27 @@ def test_accelerates_own_multi_gpu_tests(cli, name):
     run = cli("run", "--json", "report.json", *accelerate_launch(), "-m", f"accelerate.test_utils.scripts.{name}")
     run.assert_clean()
     assert run.report["covered"]["processes"] >= 2
+
+
+@pytest.mark.slow
+def test_spawned_ranks_are_clean(rehearse):
+    source = f"""
+        import torch, torch.distributed as dist
+
+        def work(rank):
+            torch.cuda.set_device(rank)
+            dist.init_process_group("nccl", "tcp://127.0.0.1:{free_port()}", rank=rank, world_size=2)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda(), [rank])
+            model(torch.full((1, 1), 2.0 * rank)).backward()
+            assert model.module.weight.grad.item() == 1
+            dist.destroy_process_group()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=torch.cuda.device_count())
+        """
+    run = rehearse(source)
+    run.assert_clean()
+    assert run.report["covered"]["processes"] == 2
 
 
 @posix_only
@@ -119,7 +141,8 @@ HANGS = {
         "rank 1: waiting in recv",
     ),
     "two groups": (
-        "groups = [None, dist.new_group()]\nfor group in groups[::-1] if rank else groups:\n    dist.all_reduce(x, group=group)",
+        "groups = [None, dist.new_group()]\nfor group in groups[::-1] if rank else groups:\n"
+        "    dist.all_reduce(x, group=group)",
         "collective-cycle",
         "ranks 0, 1: waiting in all_reduce",
     ),
@@ -129,8 +152,8 @@ HANGS = {
         "waiting in barrier",
     ),
     "fsdp state_dict": (
-        "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP\nmodel = FSDP(torch.nn.Linear(2, 2).cuda())\n"
-        "if rank == 0:\n    model.state_dict()",
+        "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP\n"
+        "model = FSDP(torch.nn.Linear(2, 2).cuda())\nif rank == 0:\n    model.state_dict()",
         "missing-collective",
         "inside state_dict()",
     ),
@@ -148,7 +171,8 @@ HANGS = {
         "may part ways here",
     ),
     "iterable dataset": (
-        "class Rows(torch.utils.data.IterableDataset):\n    def __iter__(self):\n        return iter(range(3 + 2 * rank))\n"
+        "class Rows(torch.utils.data.IterableDataset):\n    def __iter__(self):\n"
+        "        return iter(range(3 + 2 * rank))\n"
         "for _ in torch.utils.data.DataLoader(Rows()):\n    dist.all_reduce(x)",
         "uneven-batches",
         "at least 4 batches against 3 on rank 0",
@@ -178,7 +202,8 @@ def test_equal_findings_merge_and_the_first_real_failure_leads(rehearse):
     ("victim", "words"), [("os.getpid()", "killed by SIGKILL"), ("os.getppid()", "killed by SIGKILL")]
 )
 def test_a_killed_rank_or_launcher_leaves_a_report_and_no_process(rehearse, victim, words):
-    body = f"os.write(1, b'%d ' % os.getpid())\ndist.barrier()\nif rank:\n    os.kill({victim}, 9)\n    time.sleep(300)\ndist.barrier()"
+    body = "os.write(1, b'%d ' % os.getpid())\ndist.barrier()\n"
+    body += f"if rank:\n    os.kill({victim}, 9)\n    time.sleep(300)\ndist.barrier()"
     run = rehearse(START + body, *torchrun(2), "train.py")
     assert (run.code, run.report["outcome"], run.rules) == (3, "crashed", [])
     assert words in run.stderr

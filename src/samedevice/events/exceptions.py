@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from types import FrameType
 
 from samedevice.events.records import Crash
 from samedevice.events.sites import LIBRARY, OURS, USER, author, function_name, site_of
 
+_NEVER_THE_PROGRAM = {"torch", *sys.stdlib_module_names}
 _SLIPS = (AttributeError, NameError, KeyError, AssertionError)  # C++ ops do not raise these
 
 
@@ -33,7 +35,7 @@ def outline(error: BaseException, trace: list[tuple[FrameType, int]]) -> Crash:
     installed = [
         site_of(frame, line)
         for frame, line in trace
-        if author(frame) == LIBRARY and not function_name(frame).startswith("torch.")
+        if author(frame) == LIBRARY and function_name(frame).partition(".")[0] not in _NEVER_THE_PROGRAM
     ]
     return Crash(
         type=type(error).__name__,

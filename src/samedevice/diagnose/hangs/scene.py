@@ -22,9 +22,11 @@ def in_words(collective: Collective) -> str:
         return f"{text}, inside backward"
     if not via or via.startswith(_PLUMBING):
         return text
-    function = via.rpartition(".")[2]
-    inside = "forward" if function == "_wrapped_call_impl" else f"{function}()"
-    return f"{text}, inside {via.partition('.')[0] if 'wrap' in inside or 'decorate' in inside else inside}"
+    package, function = via.partition(".")[0], via.rpartition(".")[2]
+    if function == "_wrapped_call_impl":
+        return f"{text}, inside forward"
+    # A decorator's name says nothing of what was called.
+    return f"{text}, inside {package if 'wrap' in function or 'decorate' in function else function + '()'}"
 
 
 class Scene:

@@ -15,7 +15,10 @@ def explain(scene: Scene) -> Finding | None:
         for rank, each in passes.items():
             if each.taken > lengths[short]:
                 count = each.length or f"at least {each.taken}"
-                message = f"rank {rank} has {count} batches against {lengths[short]} on rank {short}, and its extra steps have no partner"
+                message = (
+                    f"rank {rank} has {count} batches against {lengths[short]} on rank {short}, "
+                    "and its extra steps have no partner"
+                )
                 fix = (
                     "give every rank the same number of batches (DistributedSampler does), or train inside model.join()"
                 )

@@ -57,7 +57,7 @@ class ProcessGroupNCCL(native.ProcessGroupGloo):  # type: ignore[misc]
     Options = _Options
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
-        super().__init__(dist.HashStore(), 0, 1, _gloo_options())
+        super().__init__(native.HashStore(), 0, 1, _gloo_options())
         self._store, self._rank, self._size, self._options = store, rank, size, options
         self._gloo: dict[tuple[int, ...], Any] = {}
         self._queues: dict[Lane, queue.Queue[Callable[[], None]]] = {}
@@ -84,7 +84,7 @@ class ProcessGroupNCCL(native.ProcessGroupGloo):  # type: ignore[misc]
         """The gloo group of all members, or of a sender and a receiver, who must not wait for the rest."""
         if pair not in self._gloo:
             rank, size = (pair.index(self._rank), 2) if pair else (self._rank, self._size)
-            store = dist.PrefixStore(f"{pair}/", self._store.clone())
+            store = native.PrefixStore(f"{pair}/", self._store.clone())
             store.set_timeout(_FOR_EVER)
             self._gloo[pair] = native.ProcessGroupGloo(store, rank, size, _gloo_options())
         return self._gloo[pair]

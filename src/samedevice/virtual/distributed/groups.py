@@ -73,6 +73,8 @@ def _split(parent_pg: Any = None, split_ranks: Any = None, **options: Any) -> An
 
 
 def install() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=world.pids.clear)  # a loader's worker is no rank, and must close nothing
     around(c10d, "init_process_group")(_join)
     around(c10d, "destroy_process_group")(_destroy)
     supply(c10d, split_group=functools.wraps(c10d.split_group)(_split))

@@ -25,7 +25,7 @@ from samedevice.virtual.distributed.collectives import OPERATIONS, Place, Reduct
 from samedevice.virtual.distributed.compat import c10d, native
 from samedevice.virtual.errors import refusal_of, refused
 from samedevice.virtual.handlers import Function
-from samedevice.virtual.labels import label_of, tensors_in
+from samedevice.virtual.labels import gpu_of, label_of, tensors_in
 from samedevice.virtual.machine import HOST
 from samedevice.virtual.wording import scalar_type
 
@@ -130,6 +130,12 @@ def _watch_gloo(work: Any, facts: Collective, wait: bool) -> None:
         work.wait()
 
 
+def _sender_and_receiver(name: str, rank: int, values: dict[str, Any]) -> tuple[int, int] | None:
+    if name == "send":
+        return rank, values["dst"]
+    return (values["src"], rank) if name == "recv" else None
+
+
 def _kernel(op: Any, keys: Any, /, *args: Any) -> Any:
     with modes_off():
         values = dict(zip((each.name for each in op._schema.arguments), args, strict=False))
@@ -145,13 +151,7 @@ def _kernel(op: Any, keys: Any, /, *args: Any) -> Any:
         main = own[0] if label_of(own[0]) or _thread.stand_in is None else _thread.stand_in
         label, nccl = label_of(main), backend.of(group)
         on_host = label is not None and label.sure and label.gpu == HOST
-        pair = (
-            (group.rank(), values["dst"])
-            if name == "send"
-            else (values["src"], group.rank())
-            if name == "recv"
-            else None
-        )
+        pair = _sender_and_receiver(name, group.rank(), values)
         # Nothing shows when C++ waits for its work, so its operations finish before they return.
         wait = pair is None and (api is None or not values.get("async_op", True))
 
@@ -195,7 +195,9 @@ def _barrier(original: Function, group: Any, opts: Any = None, **options: Any) -
 
 
 def _receive_from_any(original: Function, group: Any, tensors: list[Tensor], tag: int) -> Any:
-    if backend.of(group) and tensors[0].is_cuda:
+    with modes_off():
+        on_gpu = gpu_of(tensors[0]) != HOST
+    if on_gpu and backend.of(group):
         error = RuntimeError("ProcessGroupNCCL does not support recvAnysource")
         raise refused("collective", error, ("tensor", tensors[0]))
     return original(group, tensors, tag)
