@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+import psutil
+
 WORKLOAD = str(Path(__file__).with_name("workloads.py"))
 REHEARSE = [sys.executable, "-m", "samedevice", "run"]
 PLAIN = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
@@ -35,7 +37,12 @@ class Worker:
 
     def finish(self):
         if self.process.returncode is None:
-            self.process.communicate("")
+            try:
+                self.process.communicate("", timeout=30)
+            except subprocess.TimeoutExpired:  # plain gloo sometimes hangs at exit
+                for process in psutil.Process(self.process.pid).children(recursive=True):
+                    process.kill()
+                self.process.wait()
         return self.process.returncode
 
     __del__ = finish
@@ -100,18 +107,45 @@ def eight_ranks():
         start = time.perf_counter()
         worker = Worker("gpt2", rehearsed=rehearsed, launcher=torchrun(8), options=["--gpus", "8"])
         result = worker.run(20)
-        if worker.finish():
+        seconds = time.perf_counter() - start
+        if worker.finish() and rehearsed:
             sys.exit("The job of 8 ranks failed.")
-        return time.perf_counter() - start, result["seconds"] * 1000, result["rss"] / 2**20
+        return seconds, result["seconds"] * 1000, result["rss"] / 2**20
 
     plain, ours = whole_job(False), whole_job(True)
     for (what, unit), a, b in zip(
-        (("whole job", "s"), ("step", "ms"), ("memory a rank", "MiB")), plain, ours, strict=True
+        (("start and 22 steps", "s"), ("step", "ms"), ("memory a rank", "MiB")), plain, ours, strict=True
     ):
         yield f"8 ranks against gloo: {what} ({a:.0f} {unit} to {b:.0f} {unit})", b / a, 1.5
 
 
-BENCHMARKS = {each.__name__: each for each in (gpt2, distilbert, start_up, growth, ddp, eight_ranks)}
+def drop_ins():
+    for name, ranks in (("DataParallel", 0), ("Accelerator", 2)):
+        stock, ours = (
+            Worker("gpt2", "--wrap", name, *flag, launcher=torchrun(ranks) if ranks else [sys.executable])
+            for flag in ([], ["--drop-in"])
+        )
+        yield compare(f"GPT-2 step on 2 virtual GPUs, samedevice.{name} against stock", stock, ours, 1.05)
+
+    import torch
+
+    import samedevice
+
+    def one_pass(kind):
+        start = time.perf_counter()
+        for _ in kind(torch.zeros(4000, 3, 32, 32), batch_size=8, num_workers=1, multiprocessing_context="spawn"):
+            pass
+        return time.perf_counter() - start
+
+    pairs = [(one_pass(torch.utils.data.DataLoader), one_pass(samedevice.DataLoader)) for _ in range(7)]
+    yield (
+        "500 batches from a spawned worker, samedevice.DataLoader against stock",
+        median(b / a for a, b in pairs),
+        1.05,
+    )
+
+
+BENCHMARKS = {each.__name__: each for each in (gpt2, distilbert, start_up, growth, ddp, eight_ranks, drop_ins)}
 
 
 def main():
