@@ -1,6 +1,7 @@
 """A training loop that overhead.py drives: for each number on stdin, it takes that many steps and reports."""
 
 import argparse
+import importlib
 import json
 import os
 import statistics
@@ -10,6 +11,8 @@ import time
 import psutil
 import torch
 import transformers
+
+import samedevice
 
 
 def build(name):
@@ -31,6 +34,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["gpt2", "distilbert"])
     parser.add_argument("--precision", default="float32", choices=["float32", "float16", "bfloat16"])
+    parser.add_argument("--wrap", choices=["DataParallel", "Accelerator"])
+    parser.add_argument("--drop-in", action="store_true", help="take that class from samedevice")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
@@ -39,7 +44,13 @@ def main():
     device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
     model, tokens = build(options.model)
     model.to(device)
-    if "LOCAL_RANK" in os.environ:
+    gather = None
+    if options.wrap == "DataParallel":
+        model = (samedevice if options.drop_in else torch.nn).DataParallel(model)
+    elif options.wrap == "Accelerator":
+        accelerator = (samedevice if options.drop_in else importlib.import_module("accelerate")).Accelerator()
+        model, gather = accelerator.prepare(model), accelerator.gather_for_metrics
+    elif "LOCAL_RANK" in os.environ:
         if on_gpu:
             torch.cuda.set_device(rank)
         torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
@@ -51,7 +62,10 @@ def main():
         start = time.perf_counter()
         batch = tokens.to(device)
         with torch.autocast(device.type, getattr(torch, options.precision), enabled=options.precision != "float32"):
-            loss = model(batch, labels=batch).loss
+            output = model(batch, labels=batch, **({"use_cache": False} if options.wrap else {}))
+        loss = output.loss.mean()
+        if gather:
+            gather(output.logits.argmax(-1))
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -64,6 +78,7 @@ def main():
         if rank == 0:
             print(json.dumps({"seconds": seconds, "rss": psutil.Process().memory_info().rss}), flush=True)
     if "LOCAL_RANK" in os.environ:
+        torch.distributed.barrier()
         torch.distributed.destroy_process_group()
 
 

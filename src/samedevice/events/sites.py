@@ -9,6 +9,7 @@ from types import FrameType
 from typing import NamedTuple
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DROP_INS = os.path.join(_OURS, "dropins", "")  # part of the program, like any library
 _STANDARD_LIBRARY = os.path.dirname(threading.__file__) + os.sep
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _FRAMEWORKS = ("torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "torchmetrics", "peft")
@@ -55,14 +56,14 @@ def author(frame: FrameType) -> str:
 
 
 def is_ours(file: str) -> bool:
-    return file.startswith(_OURS)
+    return file.startswith(_OURS) and not file.startswith(_DROP_INS)
 
 
 def author_of_file(file: str, module: str) -> str:
     if is_ours(file):
         return OURS
     generated = file.startswith("<") and (module != "__main__" or "--multiprocessing-fork" in sys.orig_argv)
-    installed = file.startswith(_STANDARD_LIBRARY) or not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
+    installed = file.startswith((_STANDARD_LIBRARY, _DROP_INS)) or not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
     launcher = os.path.dirname(file) == os.path.dirname(sys.executable)
     return LIBRARY if generated or installed or launcher or module.partition(".")[0] in _FRAMEWORKS else USER
 

@@ -10,7 +10,7 @@ def explain(crash: Crash) -> Finding | None:
         return None
     outer, inner = crash.parallel.wrapped[:2]
     first = (inner, "wrapped here, more than once" if inner == outer else "first wrapped here")
-    fix = "wrap once, or skip the second wrap if isinstance(model, torch.nn.DataParallel)"
+    fix = "wrap once, or use samedevice.DataParallel, which never nests"
     return finding(
         "double-wrap", crash, "the model is inside two DataParallel wrappers", fix, first, (outer, "wrapped again here")
     )

@@ -18,10 +18,10 @@ def explain(crash: Crash) -> Finding | None:
         message = (
             "the checkpoint was saved from a wrapper, so its keys start with `module.`, and this model has no wrapper"
         )
-        fix = 'save getattr(model, "module", model).state_dict(), or strip the prefix when loading'
+        fix = 'save getattr(model, "module", model).state_dict(), or use samedevice.DataParallel, which adds no prefix'
         cause = (crash.marks.get("wrapper state_dict"), "the wrapper's keys are taken here")
     else:
         message = "the wrapper expects keys that start with `module.`, and the checkpoint has none"
-        fix = 'load into getattr(model, "module", model), or load before wrapping'
+        fix = 'load into getattr(model, "module", model), or use samedevice.DataParallel, which takes either form'
         cause = (crash.marks.get("wrapped"), "wrapped here")
     return finding("module-prefix", crash, message, fix, cause, (crash.marks.get("loading"), "loaded here"))

@@ -19,7 +19,7 @@ def explain(crash: Crash) -> Finding | None:
         return None
     loss = vectors[0]
     message = f"DataParallel returns one loss for each GPU, so {quoted(loss)} holds {loss.shape[0]} values"
-    fix = "call .mean() on it first, which is harmless on one GPU"
+    fix = "call .mean() on it first, or use samedevice.DataParallel, which returns the one-GPU loss"
     returned = (origin_site(loss) if action(loss) == "stacked" else call.called, "each replica returns its own here")
     return finding(
         "per-gpu-loss", crash, message, fix, returned, (call.wrapped[0], "wrapped here"), fails="needs a single value"

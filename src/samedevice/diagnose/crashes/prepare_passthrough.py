@@ -12,6 +12,5 @@ def explain(crash: Crash) -> Finding | None:
     if action(stray) != "prepared":
         return None
     message = f"prepare() does not move tensors, so {quoted(stray)} is still on the CPU"
-    return finding(
-        "prepare-passthrough", crash, message, "move it with .to(accelerator.device)", origin(stray), origin(other)
-    )
+    fix = "move it with .to(accelerator.device), or use samedevice.Accelerator, whose prepare() does"
+    return finding("prepare-passthrough", crash, message, fix, origin(stray), origin(other))

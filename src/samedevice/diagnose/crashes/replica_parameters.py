@@ -14,5 +14,5 @@ def explain(crash: Crash) -> Finding | None:
     if not crash.parallel or not crash.parallel.bare_model_works:
         return None
     message = "inside DataParallel, parameters() is empty, because replicas hold their weights as plain tensors"
-    fix = "take the device or dtype from an input (x.device) or from a named weight (self.layer.weight.device)"
+    fix = "take the device or dtype from an input or a named weight, or use samedevice.DataParallel"
     return finding("replica-parameters", crash, message, fix, (crash.parallel.wrapped[0], "wrapped here"))

@@ -15,7 +15,7 @@ def explain(crash: Crash) -> Finding | None:
     share = -(-rows // gpus)
     if share * (gpus - 1) >= rows and re.search(r"missing \d+ required|number of modules", crash.message):
         message = f"a batch of {rows} does not fill {gpus} GPUs, and a replica is called without its tensors"
-        fix = "pass every argument by keyword, or call model.module for a short batch, or set drop_last=True"
+        fix = "call model.module for a short batch, or use samedevice.DataParallel, which takes any batch size"
     elif len(set(sizes)) == 1 and 1 in (share, rows % share) and not any(each.length for each in call.arguments):
         message = f"a batch of {rows} on {gpus} GPUs leaves a replica with one row, which the model cannot take"
         fix = "set drop_last=True, or make the model accept one row (BatchNorm and squeeze() are the usual obstacles)"

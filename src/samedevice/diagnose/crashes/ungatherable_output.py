@@ -23,7 +23,7 @@ def explain(crash: Crash) -> Finding | None:
     message = f"DataParallel cannot gather what forward returns: {reason}"
     fix = "return only GPU tensors, in tuples, lists or dicts, and convert them after the call"
     if any("Cache" in each for each in call.ungatherable):
-        fix = "pass use_cache=False"
+        fix = "pass use_cache=False, or use samedevice.DataParallel, which gathers caches"
     return finding(
         "ungatherable-output",
         crash,

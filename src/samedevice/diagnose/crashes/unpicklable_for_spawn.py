@@ -14,6 +14,8 @@ def explain(crash: Crash) -> Finding | None:
     what = f"`{culprits[0][0]}`" if culprits else "something that it needs"
     message = f"a spawned process receives everything by pickle, and {what} cannot be pickled"
     fix = "use functions and classes defined at the top level of a module, and open files inside the worker"
+    if culprits:
+        fix = "define it at the top level of a module, or use samedevice.DataLoader, which sends any function or class"
     defined = [(site, f"{path} is defined here") for path, site in culprits]
     return finding(
         "unpicklable-for-spawn",

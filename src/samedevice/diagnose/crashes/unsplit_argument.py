@@ -14,7 +14,7 @@ def explain(crash: Crash) -> Finding | None:
         message = f"DataParallel cannot split `{scalars[0].name}`, a tensor without dimensions"
         made = (syntax.last_assignment(call.called, scalars[0].name), "made here")
         return finding(
-            "unsplit-argument", crash, message, "pass it as a Python number, or expand it to one value a row", made
+            "unsplit-argument", crash, message, "pass it as a Python number, or use samedevice.DataParallel", made
         )
     if call.stage not in ("apply", "done") or not (call.bare_model_works or crash.refusal == "mismatch"):
         return None
@@ -36,6 +36,7 @@ def explain(crash: Crash) -> Finding | None:
                 f"DataParallel does not split `{each.name}` ({each.kind}), so every replica gets all {each.length} rows"
             )
             fix = "pass its tensors as arguments or in a plain dict" if boxed else "pass it as a tensor"
+            fix += ", or use samedevice.DataParallel, which can split it"
         else:
             continue
         made = (syntax.last_assignment(call.called, each.name), f"made here, as a {each.kind}")

@@ -1,0 +1,200 @@
+"""samedevice.DataParallel."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import sys
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from samedevice.dropins import counting, generation, replicas
+from samedevice.dropins.merging import Merger
+from samedevice.dropins.moving import to_device
+from samedevice.dropins.splitting import CannotSplit, Splitter, count_rows
+from samedevice.dropins.wrappers import ShowsModel, layers, unwrap
+
+Weights = Literal["auto", "rows"] | Callable[..., float | Tensor]
+_PREFIX = "module."
+_NOT_FOR_TRAINER = (
+    "Trainer spreads a model over the GPUs and scales its loss itself, and would report a wrong loss with "
+    "samedevice.DataParallel. Give it the bare model: Trainer(model=samedevice.unwrap(model), ...)."
+)
+
+
+class DataParallel(ShowsModel, nn.DataParallel):  # type: ignore[type-arg]
+    """torch.nn.DataParallel that returns what the bare model would, on a CPU, one GPU or many.
+
+    reduction: whether the model's scalar losses are a "mean" or a "sum" over the batch.
+    weights: what a mean is over. "auto" counts label tokens if there are any, and else "rows". A function gets one
+        replica's arguments and returns its weight.
+    split, shared: names of arguments that do, or do not, have one entry a row, for when their sizes cannot tell.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[int | torch.device] | None = None,
+        output_device: int | torch.device | None = None,
+        dim: int = 0,
+        *,
+        reduction: Literal["mean", "sum"] | None = None,
+        weights: Weights | None = None,
+        split: Collection[str] = (),
+        shared: Collection[str] = (),
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"DataParallel wraps a torch.nn.Module, not a {type(module).__name__}.")
+        if reduction not in (None, "mean", "sum"):
+            raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}.')
+        if weights not in (None, "auto", "rows") and not callable(weights):
+            raise ValueError(f'weights must be "auto", "rows" or a function, not {weights!r}.')
+        earlier = vars(module) if isinstance(module, nn.DataParallel) else {}
+        while isinstance(module, nn.DataParallel):
+            module = module.module
+        device_ids = device_ids or earlier.get("device_ids") or None
+        dim = dim or earlier.get("dim", 0)
+        nn.DataParallel.__init__(self, nn.Identity(), device_ids, output_device, dim)
+        self._reduction = reduction or earlier.get("_reduction", "mean")
+        self._weights: Weights = weights or earlier.get("_weights", "auto")
+        self._split = _names(split) or earlier.get("_split", ())
+        self._shared = _names(shared) or earlier.get("_shared", ())
+        self._output_follows_model, self.dim = output_device is None, dim
+        self.module, self.training = module, module.training
+        if self.device_ids and {each.type for each in _devices_of(module)} == {"cpu"}:
+            module.to(self.src_device_obj)  # as the stock class does with one GPU
+
+    def __getattr__(self, name: str) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") == "transformers.trainer":
+            raise TypeError(_NOT_FOR_TRAINER)
+        found = super().__getattr__(name)
+        return functools.partial(self._call, "generate") if name == "generate" else found
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call("__call__", *args, **kwargs)
+
+    def _devices(self) -> list[torch.device]:
+        """The model's own device, then the others that it may use. Empty unless it is on one GPU."""
+        if not self.device_ids or "_is_replica" in vars(self):
+            return []
+        home, *others = _devices_of(self.module) or {self.src_device_obj}
+        if others or home.type != self.src_device_obj.type:
+            return []
+        count = torch.get_device_module(home.type).device_count()  # it may have been pickled on a larger machine
+        return [home, *(torch.device(home.type, each) for each in self.device_ids if home.index != each < count)]
+
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        devices = self._devices()
+        if not devices:
+            return getattr(self.module, method)(*args, **kwargs)
+        output = devices[0] if self._output_follows_model else _device(devices[0].type, self.output_device)
+        # A model that DDP or FSDP runs belongs to one process and one GPU.
+        alone = all(isinstance(each, nn.DataParallel) or hasattr(each, "_orig_mod") for each in layers(self)[:-1])
+        if len(devices) > 1 and alone:
+            try:
+                return self._spread(method, args, kwargs, devices, output)
+            except CannotSplit as reason:
+                if str(reason):
+                    warnings.warn(f"samedevice.DataParallel {reason}", stacklevel=2)
+        args, kwargs = to_device((args, kwargs), devices[0])
+        with torch.get_device_module(devices[0].type).device(devices[0]):
+            result = getattr(self.module, method)(*args, **kwargs)
+        return result if output == devices[0] else to_device(result, output)
+
+    def _spread(
+        self, method: str, args: Any, kwargs: dict[str, Any], devices: list[torch.device], output: torch.device
+    ) -> Any:
+        model, generating = unwrap(self), method == "generate"
+        names = _positional_names(getattr(type(model), "generate" if generating else "forward", None), len(args))
+        arguments = {**dict(zip(names, args, strict=True)), **kwargs}
+        shared = [*self._shared, "num_items_in_batch", *(generation.shared_options(arguments) if generating else ())]
+        rows = count_rows(arguments, self.dim, shared, self._split)
+        if rows < 2 or (generating and not generation.can_spread(model, arguments)):
+            raise CannotSplit
+        splitter = Splitter(rows, devices, self.dim, shared, self._split)
+        columns = {name: splitter.parts(value, name) for name, value in arguments.items()}
+
+        def run(replica: nn.Module, index: int) -> tuple[Any, counting.Count | None]:
+            own = {name: counting.with_counting(name, column[index]) for name, column in columns.items()}
+            own_args, own_kwargs = [own[name] for name in names], {name: own[name] for name in kwargs}
+            counting.seen.count = None
+            result = getattr(replica, method)(*own_args, **own_kwargs)
+            if callable(self._weights) and not generating:
+                return result, counting.Count(torch.as_tensor(self._weights(*own_args, **own_kwargs)), summed=False)
+            return result, counting.seen.count or counting.unpadded_labels(own)
+
+        jobs = [(replica, index) for index, replica in enumerate(replicas.replicate(model, splitter.devices))]
+        calls: Any = [replicas.in_callers_modes(run, devices[0].type)] * len(jobs)
+        results, counts = zip(*nn.parallel.parallel_apply(calls, jobs, devices=splitter.devices), strict=True)
+        reduce = functools.partial(self._reduce, splitter.sizes, counts, kwargs.get("num_items_in_batch") is not None)
+        pad_value = generation.pad_token(model, arguments) if generating else None
+        return Merger(splitter.sizes, output, self.dim, reduce, pad_value).merge(results)
+
+    def _reduce(self, rows: list[int], counts: Sequence[Any], has_total: bool, values: Tensor) -> Tensor:
+        # Given num_items_in_batch, a Transformers model divides its sum by the whole batch's count.
+        if self._reduction == "sum" or (has_total and all(count and count.summed for count in counts)):
+            return values.sum()
+        if self._weights != "rows" and all(counts):
+            weights = torch.stack([counting.without_counting(count.tokens).to(values.device) for count in counts])
+        else:
+            weights = torch.tensor(rows, device=values.device)
+        # The mean of a share that is all padding is NaN.
+        share = weights.to(torch.promote_types(values.dtype, torch.float32)) / weights.sum()
+        return (values.masked_fill(weights == 0, 0) * share).sum().to(values.dtype)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_parameters(*args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_buffers(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        own = self.module.state_dict().keys()
+        renamed: Any = OrderedDict((_bare(key, own), value) for key, value in state_dict.items())
+        if renamed.keys() == state_dict.keys():
+            renamed = state_dict  # with its metadata
+        return self.module.load_state_dict(renamed, *args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """As part of a larger model, whose loading goes on into `module`."""
+        own = self.module.state_dict().keys()
+        values = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        state_dict.update({prefix + _PREFIX + _bare(key[len(prefix) :], own): each for key, each in values.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _bare(key: str, own: Collection[str]) -> str:
+    while key.startswith(_PREFIX) and key not in own:
+        key = key.removeprefix(_PREFIX)
+    return key
+
+
+def _names(given: Collection[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _device(kind: str, index: int) -> torch.device:
+    return torch.device("cpu") if index < 0 else torch.device(kind, index)
+
+
+def _devices_of(model: nn.Module) -> set[torch.device]:
+    return {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
+
+
+@functools.lru_cache(maxsize=256)
+def _positional_names(method: Any, count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(method).parameters.values())[1:]
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return [*names, *(f"argument {index + 1}" for index in range(len(names), count))][:count]

@@ -1,0 +1,43 @@
+"""Accelerate's lists of prepared objects, made to hold them weakly."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+class _View(list[Any]):
+    """A real list, since Accelerate tests for one. Changes are written back."""
+
+    def __init__(self, items: Iterable[Any], store: Callable[[list[Any]], None]) -> None:
+        super().__init__(items)
+        self._store = store
+
+    def append(self, item: Any) -> None:
+        super().append(item)
+        self._store(self)
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        super().__setitem__(index, item)
+        self._store(self)
+
+    def __delitem__(self, index: Any) -> None:
+        super().__delitem__(index)
+        self._store(self)
+
+
+class WeakList:
+    """An attribute that reads as the list of its items that are still alive."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"{name}_references"
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        alive = (reference() for reference in vars(instance).get(self._name, ()))
+        return _View((item for item in alive if item is not None), lambda items: self.__set__(instance, items))
+
+    def __set__(self, instance: Any, items: list[Any]) -> None:
+        vars(instance)[self._name] = [weakref.ref(item) for item in items]
