@@ -67,6 +67,11 @@ def gpt2():
     yield from against_plain_and_in_half("GPT-2", "gpt2", 1.5)
 
 
+def memory():
+    counted = Worker("gpt2", options=["--memory", "16GiB"])
+    yield compare("GPT-2 step with --memory", Worker("gpt2", rehearsed=False), counted, 3)
+
+
 def distilbert():
     yield from against_plain_and_in_half("DistilBERT", "distilbert", 1.1, steps=1, rounds=15)
 
@@ -145,7 +150,7 @@ def drop_ins():
     )
 
 
-BENCHMARKS = {each.__name__: each for each in (gpt2, distilbert, start_up, growth, ddp, eight_ranks, drop_ins)}
+BENCHMARKS = {each.__name__: each for each in (gpt2, memory, distilbert, start_up, growth, ddp, eight_ranks, drop_ins)}
 
 
 def main():

@@ -23,7 +23,11 @@ class Run:
 
     @property
     def rules(self):
-        return [finding["rule"] for finding in self.report["findings"]]
+        return [finding["rule"] for finding in self.report["findings"] if finding["severity"] != "note"]
+
+    @property
+    def notes(self):
+        return [finding["rule"] for finding in self.report["findings"] if finding["severity"] == "note"]
 
     @property
     def lines(self):
@@ -33,6 +37,13 @@ class Run:
 
     def assert_clean(self):
         assert (self.code, self.report.get("verdict")) == (0, "clean"), self.stderr
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("SAMEDEVICE_HOME", str(folder))
+    return folder
 
 
 @pytest.fixture

@@ -37,7 +37,10 @@ def save_tiny_model(name, folder):
     kind, config = {
         "unlearning": (hf.GPT2LMHeadModel, hf.GPT2Config(**sizes, initializer_range=0.3)),
         "cloze": (hf.BertForMaskedLM, hf.BertConfig(**sizes, intermediate_size=16, initializer_range=0.3)),
-        "seq2seq": (hf.T5ForConditionalGeneration, hf.T5Config(**sizes, d_ff=16, decoder_start_token_id=0)),
+        "seq2seq": (
+            hf.T5ForConditionalGeneration,
+            hf.T5Config(**sizes, num_layers=1, d_ff=16, decoder_start_token_id=0),
+        ),
         "answering": (hf.DistilBertForQuestionAnswering, hf.DistilBertConfig(**sizes, initializer_range=0.3)),
     }[name]
     kind(config).save_pretrained(folder)

@@ -38,5 +38,10 @@ def test_example_and_cure(name, rehearse):
     words, broken, diff = parts(name)
     run = rehearse(broken, *words)
     print(run.stderr[run.stderr.find(f"[{name}]") - 5 :])
-    assert (run.code, run.rules) == (1, [name]), run.stderr
-    rehearse(apply(diff, broken), *words).assert_clean()
+    if rules.get(name).severity == "note":
+        assert run.code == 0 and name in run.notes, run.stderr
+    else:
+        assert (run.code, run.rules) == (1, [name]), run.stderr
+    cured = rehearse(apply(diff, broken), *words)
+    cured.assert_clean()
+    assert name not in cured.notes

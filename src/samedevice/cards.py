@@ -9,12 +9,15 @@ MAX_GPUS = 64
 class Card(NamedTuple):
     name: str
     capability: tuple[int, int]
-    mebibytes: int
+    mebibytes: float
     multiprocessors: int
 
     @property
     def bytes(self) -> int:
-        return self.mebibytes * 2**20
+        return int(self.mebibytes * 2**20)
+
+    def with_memory(self, size: int) -> "Card":
+        return self._replace(mebibytes=size / 2**20)
 
 
 CARDS = {

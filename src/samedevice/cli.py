@@ -10,10 +10,25 @@ import click
 
 from samedevice import __version__, rules
 from samedevice.cards import CARDS
-from samedevice.run import command, launch, settings
+from samedevice.files import home
+from samedevice.run import command, protection, session, settings
 from samedevice.run.command import UsageError
 
 _EXIT_CODES = {"clean": 0, "findings": 1, "inconclusive": 3}
+_FILE = click.Path(path_type=Path)
+
+
+def _check_writable(**files: Path | None) -> None:
+    for option, file in files.items():
+        if file and (file.is_dir() or not file.absolute().parent.is_dir()):
+            raise UsageError(f"--{option} needs a file in a folder that exists, not '{file}'.")
+
+
+def _write(file: Path, text: str) -> None:
+    try:
+        file.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UsageError(f"Cannot write '{file}': {error.strerror}.") from error
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -26,13 +41,16 @@ def samedevice() -> None:
 @click.option("--gpus", type=int, metavar="N", help="How many GPUs, from 1 to 64.  [default: 2]")
 @click.option("--card", metavar="MODEL", help=f"Their model: {', '.join(CARDS)}.  [default: a100]")
 @click.option("--spawn", is_flag=True, help="Start child processes as Windows and macOS do.")
+@click.option("--quick", is_flag=True, help="Shorten loaders and loops, to reach every phase of a long job.")
+@click.option("--memory", metavar="SIZE", help="Give each GPU this much, such as 16GiB, and count it as CUDA would.")
 @click.option("--timeout", type=float, metavar="S", help="End the job after this many seconds.")
+@click.option("--keep-files", is_flag=True, help="Do not undo what the job writes, renames or deletes.")
+@click.option("--twice", is_flag=True, help="Run again on the first run's files, to rehearse resuming.")
 @click.option("--ignore", multiple=True, metavar="RULE", help="Leave out a rule's findings. May be repeated.")
-@click.option(
-    "--json", "json_file", type=click.Path(path_type=Path), metavar="FILE", help="Also write the report here."
-)
+@click.option("--json", "json_file", type=_FILE, metavar="FILE", help="Also write the report as JSON.")
+@click.option("--html", "html_file", type=_FILE, metavar="FILE", help="Also write the report as one web page.")
 @click.argument("words", nargs=-1, metavar="[--] COMMAND...")
-def run(words: tuple[str, ...], json_file: Path | None, spawn: bool, **flags: Any) -> int:
+def run(words: tuple[str, ...], json_file: Path | None, html_file: Path | None, **flags: Any) -> int:
     """Run COMMAND, unchanged, on virtual GPUs.
 
     COMMAND is a Python script or any command line. The report goes to stderr.
@@ -40,22 +58,24 @@ def run(words: tuple[str, ...], json_file: Path | None, spawn: bool, **flags: An
     """
     if not words:
         raise UsageError("Name the job to run, as in `samedevice run train.py`.")
-    if json_file and (json_file.is_dir() or not json_file.absolute().parent.is_dir()):
-        raise UsageError(f"--json needs a file in a folder that exists, not '{json_file}'.")
-    chosen = settings.load(Path.cwd(), spawn=spawn or None, **flags)
-    with launch.rehearsal(command.resolve(words), chosen) as job:
-        # Imported while the job starts, so that they add nothing to its time.
-        from samedevice.diagnose import diagnose
-        from samedevice.report import json_view, terminal
+    _check_writable(json=json_file, html=html_file)
+    report = session.rehearse(command.resolve(words), settings.load(Path.cwd(), **flags))
+    from samedevice.report import html_view, json_view, terminal
 
-    report = diagnose(job, chosen.ignore)
     terminal.show(report)
-    if json_file:
-        try:
-            json_file.write_text(json_view.render(report), encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"Cannot write '{json_file}': {error.strerror}.") from error
+    for file, view in ((json_file, json_view), (html_file, html_view)):
+        if file:
+            _write(file, view.render(report))
     return _EXIT_CODES[report.verdict]
+
+
+@samedevice.command()
+def restore() -> int:
+    """Put back the files of rehearsals that were cut off. Every run does this too."""
+    files = protection.restore() if home.folder().is_dir() else None
+    lines = [*(f"put back {path}" for path in files.restored), *files.problems] if files else []
+    click.echo("\n".join(lines) or "Nothing is left to put back.")
+    return int(bool(files and files.problems))
 
 
 @samedevice.command()

@@ -2,15 +2,57 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from typing import IO, Any
 
 WINDOWS = sys.platform == "win32"
 LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)  # the interface's name, where gloo takes one
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+# For a child that Ctrl-C, and a signal to our process group, must not reach.
+DETACHED: dict[str, Any] = {"creationflags": 0x208} if WINDOWS else {"start_new_session": True}
+
+
+def state_folder() -> Path:
+    if WINDOWS:
+        return Path(os.environ.get("LOCALAPPDATA") or Path.home())
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Application Support"
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+
+
+def lock(file: IO[bytes], wait: bool = True) -> bool:
+    """Take an open file's lock, which lasts until it is closed or its process dies."""
+    while True:
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                file.seek(2**30)  # past the content, which a lock would make unreadable
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            return True
+        except (BlockingIOError, PermissionError):
+            if not wait:
+                return False
+            time.sleep(0.01)
+
+
+def path_of(descriptor: int) -> str:
+    """Of an open folder. Windows has no such descriptors."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return os.readlink(f"/proc/self/fd/{descriptor}")
 
 
 def write_launcher(folder: Path, name: str, command: list[str]) -> None:

@@ -6,19 +6,23 @@ import re
 from collections.abc import Collection
 
 from samedevice import system
-from samedevice.diagnose import crashes, hangs, ignores, limits
+from samedevice.diagnose import balance, coverage, crashes, hangs, ignores, limits, shortcuts
+from samedevice.diagnose.hangs import history
+from samedevice.diagnose.hangs.scene import Scene
 from samedevice.events.job import Job
-from samedevice.events.records import Attached, CannotEmulate, Crash, TorchLoaded, Unchecked, Usage
-from samedevice.report.model import PHASES, Failure, Finding, Gpu, Report
+from samedevice.events.records import Attached, CannotEmulate, Crash, TorchLoaded, Unchecked
+from samedevice.report.model import Failure, Finding, Report
 from samedevice.report.source import short_path
 
+_LONG_S = 60
 _STOPS = ("KeyboardInterrupt", "SignalException")  # how programs and torchrun hear that they are to stop
 
 
 def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
     report = Report("passed", seconds=job.seconds)
     report.unchecked = list(dict.fromkeys(event.what for event in job.all(Unchecked)))
-    _add_coverage(report, job)
+    report.shortcuts = shortcuts.listed(job)
+    coverage.add(report, job)
     if refusals := job.all(CannotEmulate):
         report.outcome, report.emulated, report.doubts = "unsupported", False, [refusals[0].reason]
         return report
@@ -38,6 +42,12 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
         report.doubts = ["The command started no Python in which samedevice is installed, so nothing was checked."]
     elif report.outcome == "passed" and not report.processes:
         report.doubts.append(_why_no_gpu(job))
+    elif report.outcome == "passed":
+        if report.shortcuts and report.trained and not report.optimizer_steps:
+            report.doubts.append(f"the job trained but never took an optimizer step{shortcuts.ADVICE}")
+        report.findings += [note for note in balance.notes(report) if not ignores.applies(note, ignore)]
+    if not job.quick and report.processes and (job.seconds > _LONG_S or job.stopped == "timeout"):
+        report.hints.append("--quick shortens loaders and loops, and reaches every phase sooner")
     return report
 
 
@@ -63,8 +73,11 @@ def _add_crashes(report: Report, job: Job, ignore: Collection[str]) -> None:
             gaps.append(gap)
         elif killed := re.search(r"Signal \d+ \((SIG(?:KILL|SEGV|ABRT))\)|with signal (SIG\w+)", crash.message):
             unexplained.append(f"a process of the job was killed by {killed[1] or killed[2]}")
-        elif (finding := crashes.explain(crash)) is None:
-            unexplained.append(f"the program failed{where} for a reason that no rule explains: {_headline(crash)}")
+        elif (finding := crashes.explain(crash)) is None or shortcuts.may_have_caused(job, crash, finding):
+            advice = shortcuts.ADVICE if report.shortcuts else ""
+            unexplained.append(
+                f"the program failed{where} for a reason that no rule explains: {_headline(crash)}{advice}"
+            )
         elif ignores.applies(finding, ignore):
             unexplained.insert(
                 0, f"the program failed{where}, and the rule that explains it, {finding.rule}, is ignored"
@@ -85,8 +98,10 @@ def _add_hang(report: Report, job: Job, ignore: Collection[str]) -> None:
         report.doubts.append(f"rank {job.vanished[0]} was killed, and the others were left waiting for it")
         return
     report.outcome = "hung"
-    finding = hangs.explain(job)
-    if ignores.applies(finding, ignore):
+    finding, report.collectives = hangs.explain(job), history.of_ranks(Scene(job))
+    if shortcuts.may_have_hung(job):
+        report.doubts.append(f"the job hung{shortcuts.ADVICE}")
+    elif ignores.applies(finding, ignore):
         report.doubts.append(f"the job hung, and the rule that explains it, {finding.rule}, is ignored")
     else:
         report.findings.append(finding)
@@ -106,22 +121,6 @@ def _merge(findings: list[Finding], finding: Finding, rank: int | None) -> None:
         findings.append(twin := finding)
     if rank is not None:
         twin.ranks = sorted({*twin.ranks, rank})
-
-
-def _add_coverage(report: Report, job: Job) -> None:
-    totals = list({event.pid: event for event in job.all(Usage)}.values())
-    report.gpus = [
-        Gpu(
-            index,
-            used=any(index in each.peak_bytes for each in totals),
-            peak_bytes=max((each.peak_bytes.get(index, 0) for each in totals), default=0),
-            samples=sum(each.samples.get(index, 0) for each in totals),
-        )
-        for index in range(job.gpus)
-    ]
-    report.processes = sum(bool(each.peak_bytes) for each in totals)
-    report.optimizer_steps = max((each.optimizer_steps for each in totals), default=0)
-    report.phases = [phase for phase in PHASES if any(phase in each.phases for each in totals)]
 
 
 def _why_no_gpu(job: Job) -> str:

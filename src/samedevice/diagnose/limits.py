@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from samedevice.events.records import Crash
+from samedevice.files.guard import CANNOT_SAVE
 
 _KERNELS = "rehearse with the plain PyTorch path that most such code has"
 _WAYS_ROUND = {
@@ -56,6 +57,11 @@ def _feature(crash: Crash) -> str | None:
 
 
 def explain(crash: Crash, where: str) -> str | None:
+    if "UploadRefusedError" in crash.messages:
+        return f"the program uploads to the Hugging Face hub{where}, which a rehearsal refuses; switch uploading off"
+    if CANNOT_SAVE in crash.messages:
+        reason = crash.messages.partition(CANNOT_SAVE)[2].partition("\n")[0]
+        return f"{CANNOT_SAVE}{reason}, so it stopped the program{where}; make room, or set SAMEDEVICE_HOME"
     if feature := _feature(crash):
         return f"the program needs {feature}{where}, which virtual GPUs cannot run; {_WAYS_ROUND[feature]}"
     if crash.refusal:

@@ -14,6 +14,9 @@ E = TypeVar("E", bound=Event)
 class Job:
     gpus: int
     visible_devices: str | None = None  # as the command inherited it
+    quick: bool = False
+    memory: int | None = None  # of each GPU, if it is counted exactly
+    started: float = 0.0
     events: list[Event] = field(default_factory=list)
     exit_code: int | None = None  # None if we ended it
     stopped: str = ""  # why we did: interrupt, timeout or deadlock

@@ -36,6 +36,20 @@ class Unchecked(Event):
 
 
 @dataclass
+class Shortcut(Event):
+    kind: str  # loader, loop, interval or limit
+    site: Site | None
+    what: str
+    length: int | None = None  # the true one, of a loader or loop
+
+
+class Account(NamedTuple):
+    purpose: str
+    site: Site | None
+    bytes: int
+
+
+@dataclass
 class Usage(Event):
     """A process's totals so far. Its last one counts."""
 
@@ -43,6 +57,8 @@ class Usage(Event):
     samples: dict[int, int]
     optimizer_steps: int
     phases: frozenset[str]
+    accounts: dict[int, list[Account]]  # at each GPU's peak, under --memory
+    timeline: list[tuple[float, int, int]]  # time, GPU and bytes, since the last event
 
 
 class Lane(NamedTuple):
@@ -61,6 +77,7 @@ class Collective:
     in_backward: bool
     signature: str = ""  # all that the ranks must agree on
     number: int = 0  # its place in the lane, from 1
+    serial: int = 0  # its place among all of this rank's
     gpu: int | None = None
     communicator: int = 0  # which of this rank's GPUs it runs on, in order of first use; 0 for any
     disputed: bool = False  # every member has posted it, and they differ
@@ -76,6 +93,7 @@ class RankLeft(Event):
     site: Site | None
     posted: dict[Lane, int]
     progress: dict[Site | None, Batches]
+    history: list[Collective] = field(default_factory=list)
 
 
 @dataclass
@@ -87,6 +105,7 @@ class Blocked(Event):
     stack: list[Site]
     marks: dict[str, Site]
     progress: dict[Site | None, Batches]
+    history: list[Collective] = field(default_factory=list)  # the last few that it posted
 
 
 @dataclass
@@ -187,6 +206,7 @@ class Crash(Event):
     hidden: HiddenAttribute | None = None
     loader: LoaderFacts | None = None
     wrapper: WrapperFacts | None = None
+    accounts: list[Account] = field(default_factory=list)  # of a GPU that ran out of memory, under --memory
     local_gpu: int | None = None  # the one that a rank should use, by LOCAL_RANK
     marks: dict[str, Site] = field(default_factory=dict)
     visible_devices: str | None = None

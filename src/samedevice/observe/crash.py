@@ -16,8 +16,9 @@ from samedevice.events import log
 from samedevice.events.exceptions import causes_of, outline
 from samedevice.events.records import Crash, HiddenAttribute, LoaderFacts
 from samedevice.events.sites import USER, Site, author_of_file, function_name, marks
-from samedevice.observe import data_parallel, loaders, parallel_facts, ranks
+from samedevice.observe import data_parallel, loaders, parallel_facts, ranks, usage
 from samedevice.observe.names import Namer, Trace
+from samedevice.virtual.allocator import ACCOUNTS
 from samedevice.virtual.compat import modes_off
 from samedevice.virtual.errors import refusal_of
 from samedevice.virtual.labels import label_of, tensors_in
@@ -53,6 +54,8 @@ def describe(error: BaseException) -> Crash:
         crash.local_gpu = int(os.environ.get("LOCAL_RANK", log.rank))
     conflict = [tensor for _, tensor in refusal.tensors] if refusal else []
     crash.parallel = parallel_facts.gather_facts(crash, trace, namer, conflict)
+    if refusal and refusal.kind == "memory":
+        crash.accounts = usage.accounts(vars(origin).get(ACCOUNTS, {}))
     if from_worker:
         _adopt(crash, from_worker)
     return crash

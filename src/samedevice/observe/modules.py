@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-import threading
+import traceback
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from samedevice.events import activity
 from samedevice.events.sites import USER, Site, author, mark, site_of
 from samedevice.observe import usage
 from samedevice.patching import around, supply
@@ -21,19 +22,29 @@ assignments: dict[tuple[type, str], Site] = {}  # by class, so that copies and r
 set_in_replicas: dict[str, Site] = {}
 
 
-class _Thread(threading.local):
-    inside_model = False
-
-
-_thread = _Thread()
+def _note_generation(module: nn.Module) -> None:
+    can_generate = getattr(type(module), "can_generate", None)
+    if usage.has_reached("generation") or not hasattr(type(module), "generate"):
+        return
+    if not usage.has_reached("a model that generates") and (can_generate is None or module.can_generate()):  # type: ignore[operator]
+        usage.reached("a model that generates")
+    if not torch.is_grad_enabled() and any(
+        frame.f_code.co_name == "generate" for frame, _ in traceback.walk_stack(None)
+    ):
+        usage.reached("generation")
 
 
 def _count(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Count the rows that enter a model. A module without weights, such as a loss, is no model."""
     if in_backward() or jit.is_tracing():
         return
-    if not (getattr(module, "_is_replica", False) or next(module.parameters(), None) is not None):
+    is_replica = "_is_replica" in vars(module)
+    if not (is_replica or next(module.parameters(), None) is not None):
         return
+    activity.model_calls += 1
+    activity.training_calls += module.training and torch.is_grad_enabled()
+    activity.last_model = id(type(module) if is_replica else module)
+    _note_generation(module)
     with modes_off():
         values = [*args, *kwargs.values()]
         values += [item for value in values if isinstance(value, dict) for item in value.values()]
@@ -50,14 +61,15 @@ def _watch_calls() -> None:
     wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel)  # they move the inputs first
 
     def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _thread.inside_model or isinstance(module, wrappers):
+        if activity.thread.inside_model or isinstance(module, wrappers):
             return call(module, *args, **kwargs)
         _count(module, args, kwargs)
-        _thread.inside_model = True
+        activity.thread.inside_model = True
         try:
             return call(module, *args, **kwargs)
         finally:
-            _thread.inside_model = False
+            activity.thread.inside_model = False
+            usage.send_now_and_then()
 
     supply(nn.Module, _call_impl=_call_impl)
 

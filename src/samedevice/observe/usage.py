@@ -7,33 +7,67 @@ import time
 from collections import Counter
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from samedevice.events import activity
 from samedevice.events.log import emit
-from samedevice.events.records import Usage
+from samedevice.events.records import Account, Usage
 from samedevice.events.sites import mark
+from samedevice.patching import around
 from samedevice.virtual import machine
 from samedevice.virtual.allocator import on_first_use, pools
+from samedevice.virtual.compat import in_backward
+from samedevice.virtual.handlers import Function
 
 _INTERVAL_S = 0.25
+_POINTS = 300  # of the timeline, each time that the run's length grows by a factor of e
 
 samples: Counter[int] = Counter()
 _phases: set[str] = set()
-_steps = 0
-_next_send = 0.0
+_timeline: list[tuple[float, int, int]] = []
+_next_send = _next_point = 0.0
+_started = time.monotonic()
+
+
+def accounts(held: Any) -> list[Account]:
+    return [Account(purpose, site, size) for (purpose, site), size in list(held.items()) if size > 0]
+
+
+def _add_point() -> None:
+    global _next_point
+    now = time.monotonic()
+    _next_point = now + (now - _started) / _POINTS
+    for pool in pools:
+        if pool.used:
+            _timeline.extend((time.time(), machine.visible()[pool.gpu], size) for size in (pool.recent, pool.held))
+            pool.recent = pool.held
 
 
 def send() -> None:
-    global _next_send
+    global _next_send, _timeline
     _next_send = time.monotonic() + _INTERVAL_S
+    _add_point()
     used = {machine.visible()[pool.gpu]: pool for pool in pools if pool.used}
-    peaks = {physical: pool.lifetime_peak for physical, pool in used.items()}
-    emit(Usage(peaks, {physical: samples[pool.gpu] for physical, pool in used.items()}, _steps, frozenset(_phases)))
+    points, _timeline = _timeline, []
+    emit(
+        Usage(
+            peak_bytes={physical: pool.lifetime_peak for physical, pool in used.items()},
+            samples={physical: samples[pool.gpu] for physical, pool in used.items()},
+            optimizer_steps=activity.steps,
+            phases=frozenset(_phases),
+            accounts={physical: accounts(pool.accounts_at_peak) for physical, pool in used.items()},
+            timeline=points,
+        )
+    )
 
 
 def send_now_and_then() -> None:
-    if time.monotonic() > _next_send:
+    now = time.monotonic()
+    if now > _next_send:
         send()
+    elif now > _next_point:
+        _add_point()
 
 
 def reached(phase: str) -> None:
@@ -42,26 +76,37 @@ def reached(phase: str) -> None:
         send()
 
 
+def has_reached(phase: str) -> bool:
+    return phase in _phases
+
+
 def _count_step(*_: Any) -> None:
-    global _steps
-    _steps += 1
-    if _steps == 1:
+    activity.steps += 1
+    if activity.steps == 1:
         mark("first step")
         send()
     send_now_and_then()
 
 
+def _count_backward(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if not in_backward() and not activity.thread.inside_model:
+        activity.backwards += 1
+        reached("training")
+    return original(*args, **kwargs)
+
+
 def _forget() -> None:
     """A forked child must not report its parent's work again."""
-    global _steps
-    _steps = 0
+    activity.steps = 0
     samples.clear()
+    _timeline.clear()
     for pool in pools:
         pool.used = False
 
 
 def install() -> None:
     register_optimizer_step_post_hook(_count_step)
+    around(torch.autograd, "_engine_run_backward")(_count_backward)
     on_first_use.append(send)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from samedevice import rules
 
-PHASES = ("evaluation", "saving", "loading")
+PHASES = ("evaluation", "generation", "saving", "loading")
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,39 @@ class Failure:
 
 
 @dataclass
+class Holder:
+    purpose: str  # weights, gradients, optimizer state, activations or workspaces
+    bytes: int
+    file: str | None
+    line: int | None
+
+
+@dataclass
 class Gpu:
     index: int
     used: bool = False
     peak_bytes: int = 0
     samples: int = 0
+    holders: list[Holder] = field(default_factory=list)  # at the peak, largest first
+    timeline: list[tuple[float, int]] = field(default_factory=list)  # seconds and bytes
+
+
+@dataclass
+class Step:
+    """One of a rank's last collectives."""
+
+    number: int
+    what: str
+    file: str | None
+    line: int | None
+    state: str  # posted, waiting or finished
+
+
+@dataclass
+class Files:
+    restored: list[str] = field(default_factory=list)
+    folder: str | None = None  # that holds what the program wrote
+    problems: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -58,6 +86,13 @@ class Report:
     processes: int = 0  # that used a GPU
     optimizer_steps: int = 0
     phases: list[str] = field(default_factory=list)
+    trained: bool = False
+    can_generate: bool = False
+    memory: int | None = None  # of each GPU, if it was counted exactly
+    shortcuts: list[Place] = field(default_factory=list)
+    collectives: dict[int, list[Step]] = field(default_factory=dict)  # by rank, after a hang
+    files: Files = field(default_factory=Files)
+    hints: list[str] = field(default_factory=list)
     emulated: bool = True  # False if the virtual GPUs never came up
     seconds: float = 0.0
 
@@ -66,3 +101,23 @@ class Report:
         if any(finding.severity != "note" for finding in self.findings):
             return "findings"
         return "inconclusive" if self.doubts or self.outcome != "passed" else "clean"
+
+    def followed_by(self, second: Report) -> Report:
+        """One report for a job that passed, and its run on the files that it left."""
+        known = {(each.rule, each.location) for each in self.findings}
+        new = [each for each in second.findings if (each.rule, each.location) not in known and each.rule != "idle-gpu"]
+        # A resumed job may rightly find nothing left to do.
+        doubts = [] if second.outcome == "passed" else second.doubts
+        return replace(
+            second,
+            findings=[*(replace(each, message=f"in the second run, {each.message}") for each in new), *self.findings],
+            doubts=[*(f"in the second run, {each}" for each in doubts), *self.doubts],
+            unchecked=list(dict.fromkeys(self.unchecked + second.unchecked)),
+            shortcuts=list(dict.fromkeys(self.shortcuts + second.shortcuts)),
+            gpus=[max(pair, key=lambda gpu: gpu.peak_bytes) for pair in zip(second.gpus, self.gpus, strict=True)],
+            processes=max(self.processes, second.processes),
+            optimizer_steps=self.optimizer_steps + second.optimizer_steps,
+            phases=[phase for phase in PHASES if phase in self.phases + second.phases],
+            trained=self.trained or second.trained,
+            seconds=self.seconds + second.seconds,
+        )

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from rich.console import Console
 from rich.text import Text
 
-from samedevice.report.model import PHASES, Finding, Place, Report
+from samedevice.report import summary
+from samedevice.report.model import Finding, Place, Report
 from samedevice.report.source import line_of
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_VERDICT_COLOURS = {"clean": "bold green", "findings": "bold red", "inconclusive": "bold yellow"}
 _MAX_CODE = 100
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+_MAX_GPUS = 8
 
 
 def _printable(text: str) -> str:
@@ -46,11 +43,11 @@ def _places(places: list[Place], width: int) -> list[Text]:
 
 
 def _finding(finding: Finding, width: int) -> list[Text]:
-    ranks = f" (rank{'s' * (len(finding.ranks) > 1)} {', '.join(map(str, finding.ranks))})" if finding.ranks else ""
+    title = (f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
+    if finding.severity == "note" and finding.location is None:
+        return [_line(title, f": {finding.message}; {finding.fix}"), Text()]
     return [
-        _line(
-            (f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity]), (f": {finding.message}", "bold"), ranks
-        ),
+        _line(title, (f": {finding.message}", "bold"), summary.ranks(finding)),
         *_places([place for place in (finding.location, *finding.causes) if place], width),
         _line(("  fix: ", "green"), finding.fix),
         _line((f"  more: samedevice explain {finding.rule}", "dim")),
@@ -58,36 +55,26 @@ def _finding(finding: Finding, width: int) -> list[Text]:
     ]
 
 
-def _coverage(report: Report) -> Text:
-    covered = [f"{sum(gpu.used for gpu in report.gpus)} of {_count(len(report.gpus), 'GPU')}"]
-    covered += [_count(report.processes, "process")] if report.processes else []
-    covered += [_count(report.optimizer_steps, "optimizer step")] if report.optimizer_steps else []
-    missed = [] if report.optimizer_steps else ["an optimizer step"]
-    missed += [phase for phase in PHASES if phase not in report.phases]
-    return _line(
-        "covered: ", ", ".join(covered + report.phases), f"; not reached: {', '.join(missed)}" if missed else ""
-    )
-
-
-def _verdict(report: Report) -> Text:
-    severities = Counter(finding.severity for finding in report.findings)
-    counts = [_count(severities[severity], severity) for severity in _COLOURS if severities[severity]]
-    words = ", ".join(counts if report.verdict == "findings" else [report.verdict, *counts])
-    style = {"clean": "bold green", "findings": "bold red", "inconclusive": "bold yellow"}[report.verdict]
-    return _line((words, style), f" in {report.seconds:.1f} s")
+def _gpus(report: Report) -> list[Text]:
+    used = [gpu for gpu in report.gpus if gpu.used]
+    lines = []
+    for gpu in used[:_MAX_GPUS]:
+        lines += [_line(summary.gpu(gpu, report)), *(_line((f"  {each}", "dim")) for each in summary.holders(gpu))]
+    return lines + [_line(f"and {len(used) - _MAX_GPUS} more GPUs, which --json lists")] * (len(used) > _MAX_GPUS)
 
 
 def show(report: Report) -> None:
     console = Console(stderr=True)
+    limits = [_line((f"{label}: ", "yellow"), text) for label, text in summary.limits(report)]
     if not report.emulated:
-        lines = [_line(f"samedevice: {doubt}") for doubt in report.doubts]
+        lines = [*(_line(f"samedevice: {doubt}") for doubt in report.doubts), *limits]
     else:
         lines = [Text()]
         for finding in report.findings:
             lines += _finding(finding, console.width)
-        heading = "unsupported: " if report.outcome == "unsupported" else "inconclusive: "
-        lines += [_line((heading, "bold yellow"), doubt) for doubt in report.doubts]
-        lines += [_line(("unchecked: ", "yellow"), what) for what in report.unchecked]
-        lines += [_coverage(report), _verdict(report)]
+        lines += [*_gpus(report), *limits]
+        lines += [_line((f"{label}: ", "bold yellow"), text) for label, text in summary.doubts(report)]
+        lines += [_line(summary.coverage(report))]
+        lines += [_line((summary.verdict(report), _VERDICT_COLOURS[report.verdict]), f" in {report.seconds:.1f} s")]
     for line in lines:
         console.print(line, soft_wrap=True)

@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from samedevice.cards import CARDS
+from samedevice.cards import Card
 from samedevice.events import log
 from samedevice.events.records import Attached, CannotEmulate, TorchLoaded
 from samedevice.events.sites import mark
+from samedevice.files.guard import Guard
 from samedevice.patching import after_import, around
-from samedevice.run import environment, exits, tracebacks
+from samedevice.run import environment, exits, outside, tracebacks
 
 _attached = False
 
@@ -22,16 +23,24 @@ def attach() -> None:
     if _attached:  # a virtual environment reads its .pth files twice
         return
     _attached = True
-    log.write_to(Path(os.environ[environment.FOLDER]))
+    folder = Path(os.environ[environment.FOLDER])
+    log.write_to(folder)
     log.rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
     log.emit(Attached())
-    gpus, card = int(os.environ[environment.GPUS]), os.environ[environment.CARD]
+    gpus, card = int(os.environ[environment.GPUS]), environment.card()
+    journal, shared = os.environ.get(environment.JOURNAL), os.environ.get(environment.SHARED, "").split(os.pathsep)
+    Guard(Path(journal) if journal else None, folder, filter(None, shared)).install()
+    outside.install()
     tracebacks.hide_our_frames()
     exits.watch()
     _watch_visible_devices()
     if os.environ.get(environment.SPAWN):
         after_import("multiprocessing.context", _default_to_spawn)
     after_import("torch", lambda torch: _emulate(torch, gpus, card))
+    if os.environ.get(environment.QUICK):
+        from samedevice import quick
+
+        quick.install(folder)
 
 
 def _watch_visible_devices() -> None:
@@ -47,7 +56,7 @@ def _default_to_spawn(context: Any) -> None:
     context._default_context._default_context = context._concrete_contexts["spawn"]
 
 
-def _emulate(torch: Any, gpus: int, card: str) -> None:
+def _emulate(torch: Any, gpus: int, card: Card) -> None:
     version = str(torch.__version__)
     release = tuple(int(part) for part in version.split(".")[:2])
     if release < environment.OLDEST_TORCH:
@@ -57,7 +66,7 @@ def _emulate(torch: Any, gpus: int, card: str) -> None:
         from samedevice import observe, virtual
         from samedevice.observe import crash, usage
 
-        virtual.install(gpus, CARDS[card])
+        virtual.install(gpus, card, exact_memory=bool(os.environ.get(environment.MEMORY)))
         observe.install()
     except (AttributeError, ImportError, KeyError) as error:
         _give_up(f"torch {version} is not supported: its internals are not as samedevice expects ({error}).")

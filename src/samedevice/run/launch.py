@@ -16,32 +16,40 @@ from samedevice import system
 from samedevice.events import log
 from samedevice.events.job import Job
 from samedevice.events.records import TorchLoaded
-from samedevice.run import environment, processes
+from samedevice.run import environment, outside, processes
 from samedevice.run.command import UsageError
 from samedevice.run.deadlock import DeadlockWatch
+from samedevice.run.progress import Progress
+from samedevice.run.protection import Protection
 from samedevice.run.settings import Settings
 
 _POLL_S = 0.1
 _GRACE_S = 2.0  # for the program's own handling of Ctrl-C
 
 
-def _variables(settings: Settings, folder: Path) -> dict[str, str]:
+def _variables(settings: Settings, folder: Path, protection: Protection | None) -> dict[str, str]:
     tools = folder / "bin"
     tools.mkdir()
     system.write_launcher(tools, "nvidia-smi", [sys.executable, "-m", "samedevice.run.nvidia_smi"])
+    shared = [*settings.shared, *([str(protection.run.parent)] if protection else [])]
     return {
         "USE_HUB_KERNELS": "0",  # Transformers would fetch GPU kernels
         **os.environ,
+        **outside.tracker_variables(folder),
         "PATH": os.pathsep.join([str(tools), os.environ.get("PATH", os.defpath)]),
         environment.FOLDER: str(folder),
         environment.GPUS: str(settings.gpus),
         environment.CARD: settings.card,
+        environment.MEMORY: str(settings.memory or ""),
         environment.SPAWN: "1" if settings.spawn else "",
+        environment.QUICK: "1" if settings.quick else "",
+        environment.JOURNAL: str(protection.run) if protection else "",
+        environment.SHARED: os.pathsep.join(shared),
     }
 
 
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
+def noting_signals() -> Iterator[list[int]]:
     """The job shares our terminal and gets Ctrl-C itself. We outlive it, to report."""
     received: list[int] = []
     wanted = [number for number in system.STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
@@ -66,13 +74,21 @@ def _pause(child: subprocess.Popen[bytes], seconds: float) -> None:
 
 
 def _supervise(
-    child: subprocess.Popen[bytes], job: Job, reader: log.Reader, signals: list[int], deadline: float
+    child: subprocess.Popen[bytes],
+    job: Job,
+    reader: log.Reader,
+    signals: list[int],
+    deadline: float,
+    protection: Protection | None,
 ) -> None:
-    deadlocks = DeadlockWatch(processes.is_running)
+    deadlocks, progress = DeadlockWatch(processes.is_running), Progress()
     while True:
         _pause(child, _POLL_S)
         news = reader.new_events()
         job.events += news
+        progress.update(job)
+        if protection:
+            protection.beat()
         if signals:
             _pause(child, _GRACE_S)
             job.stopped = "interrupt"
@@ -90,20 +106,24 @@ def _supervise(
 
 
 @contextlib.contextmanager
-def rehearsal(command: list[str], settings: Settings) -> Iterator[Job]:
+def rehearsal(
+    command: list[str], settings: Settings, protection: Protection | None, signals: list[int]
+) -> Iterator[Job]:
     """Start the command, and wait for it at the end of the block, when the job is filled in."""
-    job = Job(settings.gpus, visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"))
+    job = Job(settings.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"), settings.quick, settings.memory, time.time())
     started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="samedevice-") as name, _noting_signals() as signals:
+    with tempfile.TemporaryDirectory(prefix="samedevice-") as name:
         folder = Path(name)
         reader = log.Reader(folder)
+        if protection:
+            protection.watch(folder)
         try:
-            child = subprocess.Popen(command, env=_variables(settings, folder), close_fds=False)
+            child = subprocess.Popen(command, env=_variables(settings, folder, protection), close_fds=False)
         except OSError as error:
             raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
         try:
             yield job
-            _supervise(child, job, reader, signals, started + (settings.timeout or float("inf")))
+            _supervise(child, job, reader, signals, started + (settings.timeout or float("inf")), protection)
         finally:
             processes.end_all(folder, gently=job.stopped != "deadlock")
             child.wait()

@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from samedevice.cards import CARDS, CUDA_VERSION, Card, gpu_uuid
+from samedevice.cards import CUDA_VERSION, Card, gpu_uuid
 from samedevice.run import environment
 
 _DRIVER = "570.00"
@@ -25,7 +25,7 @@ def _fields(index: int, count: int, card: Card) -> dict[str, tuple[object, str]]
     }
     return {
         **{name: (value, "") for name, value in plain.items()},
-        **dict.fromkeys(("memory.total", "memory.free"), (card.mebibytes, "MiB")),
+        **dict.fromkeys(("memory.total", "memory.free"), (int(card.mebibytes), "MiB")),
         "memory.used": (0, "MiB"),
         **dict.fromkeys(("utilization.gpu", "utilization.memory"), (0, "%")),
     }
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--query-compute-apps")
     parser.add_argument("--format", default="csv")
     options, _ = parser.parse_known_args()
-    count, card = int(os.environ[environment.GPUS]), CARDS[os.environ[environment.CARD]]
+    count, card = int(os.environ[environment.GPUS]), environment.card()
     chosen = options.id and options.id.split(",")
     indices = [index for index in range(count) if not chosen or str(index) in chosen or gpu_uuid(index) in chosen]
     if not indices:
@@ -61,7 +61,9 @@ def main() -> None:
         _query(names, options.format, [_fields(index, count, card) for index in indices])
     elif not options.query_compute_apps:
         print(f"NVIDIA-SMI {_DRIVER} (samedevice)   Driver Version: {_DRIVER}   CUDA Version: {CUDA_VERSION}")
-        print(*(f"| {index:>3}  {card.name:<28} | 0MiB / {card.mebibytes}MiB | 0% |" for index in indices), sep="\n")
+        print(
+            *(f"| {index:>3}  {card.name:<28} | 0MiB / {card.mebibytes:.0f}MiB | 0% |" for index in indices), sep="\n"
+        )
 
 
 if __name__ == "__main__":

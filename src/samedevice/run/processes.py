@@ -14,10 +14,13 @@ from samedevice.run import environment
 _GRACE_S = 1.5  # a hung Lightning rank swallows SIGTERM
 
 
+spared: set[int] = set()  # our own helpers
+
+
 def belonging_to(folder: Path) -> list[psutil.Process]:
     """Our descendants, and the orphans that inherited this run's folder."""
     ours = psutil.Process()
-    found = {child.pid: child for child in ours.children(recursive=True)}
+    found = {child.pid: child for child in ours.children(recursive=True) if child.pid not in spared}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             young = process.pid != os.getpid() and process.create_time() >= ours.create_time()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,17 @@ class Settings:
     spawn: bool = False
     timeout: float | None = None
     ignore: tuple[str, ...] = ()
+    quick: bool = False
+    memory: int | None = None
+    keep_files: bool = False
+    twice: bool = False
+    shared: tuple[str, ...] = ()
+
+
+def _bytes(value: Any) -> int:
+    """0 if it is no size. GB is read as GiB, as on a card's box."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(?:i?b)?", str(value).strip(), re.IGNORECASE)
+    return int(float(found[1]) * 1024 ** ("kmgt".index(found[2].lower()) + 1)) if found else 0
 
 
 def _problem(name: str, value: Any) -> str | None:
@@ -33,7 +45,11 @@ def _problem(name: str, value: Any) -> str | None:
         return None if isinstance(value, str) and value.lower() in CARDS else f"one of {', '.join(CARDS)}"
     if name == "timeout":
         return None if type(value) in (int, float) and value > 0 else "a number of seconds above 0"
-    if name == "spawn":
+    if name == "memory":
+        return None if _bytes(value) else "a size with a unit, such as 16GiB or 500MiB"
+    if name == "shared":
+        return None if isinstance(value, list) and all(isinstance(each, str) for each in value) else "a list of paths"
+    if name in ("spawn", "quick", "keep_files", "twice"):
         return None if isinstance(value, bool) else "true or false"
     return None if isinstance(value, list | tuple) else "a list of rule names"
 
@@ -61,16 +77,19 @@ def _from_project(start: Path) -> dict[str, Any]:
         raise UsageError(f"Cannot read {file}: {error}.") from error
     if not isinstance(table, dict):
         raise UsageError(f"tool.samedevice in {file} must be a table.")
+    table = {name.replace("-", "_"): value for name, value in table.items()}
     _validate(table, "", f" in {file}")
-    return table
+    return {**table, "shared": tuple(str(file.parent / Path(each).expanduser()) for each in table.get("shared", ()))}
 
 
 def load(folder: Path, **flags: Any) -> Settings:
-    """A flag that is not None overrides the project's value, except that the ignored rules add up."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    """A flag that was given overrides the project's value, except that the ignored rules add up."""
+    given = {name: value for name, value in flags.items() if value is not None and value is not False}
     _validate(given, "--")
     project = _from_project(folder)
     values = {**project, **given, "ignore": (*project.get("ignore", ()), *given.get("ignore", ()))}
     if "card" in values:
         values["card"] = values["card"].lower()
+    if "memory" in values:
+        values["memory"] = _bytes(values["memory"])
     return Settings(**values)

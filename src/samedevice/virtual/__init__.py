@@ -51,8 +51,12 @@ _PARTS = (
 )
 
 
-def install(gpus: int, card: Card) -> None:
+def install(gpus: int, card: Card, exact_memory: bool = False) -> None:
     """Give this process `gpus` virtual GPUs, for the rest of its life."""
     machine.build(gpus, card)
     for part in _PARTS:
         part.install()
+    if exact_memory:
+        from samedevice.virtual import exact
+
+        exact.install()

@@ -1,8 +1,10 @@
-"""Bytes held on each GPU. Only storages that reach Python are counted, so every figure is a lower bound."""
+"""Bytes held on each GPU. Unless exact/ is on, only storages that reach Python count, so figures are lower bounds."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -10,6 +12,7 @@ from samedevice.cards import MAX_GPUS
 from samedevice.virtual import machine
 from samedevice.virtual.errors import refused
 
+ACCOUNTS = "_samedevice_accounts"
 _ROUNDING = 512
 _SEGMENT = 2 * 2**20
 
@@ -20,7 +23,10 @@ class Pool:
         self.held = self.peak = self.lifetime_peak = self.total = 0
         self.used = False
         self.cached = 0  # the most held since the cache was last emptied
+        self.recent = 0  # the most held since the timeline's last point
         self.fraction = 1.0
+        self.accounts: Counter[Any] = Counter()  # by purpose and line
+        self.accounts_at_peak: Counter[Any] = Counter()
 
     @property
     def limit(self) -> int:
@@ -38,7 +44,9 @@ class Pool:
             f"Of the allocated memory {_size(self.held)} is allocated by PyTorch, and "
             f"{_size(self.reserved - self.held)} is reserved by PyTorch but unallocated."
         )
-        return refused("memory", torch.OutOfMemoryError(message))
+        error = refused("memory", torch.OutOfMemoryError(message))
+        vars(error)[ACCOUNTS] = dict(self.accounts)
+        return error
 
 
 class Block:
@@ -58,6 +66,8 @@ class Block:
                 raise pool.out_of_memory(size)
             pool.cached, pool.peak = max(pool.cached, held), max(pool.peak, held)
             pool.lifetime_peak = max(pool.lifetime_peak, held)
+        if held > pool.recent:
+            pool.recent = held
         self.size = size
         pool.held += size
         pool.total += size

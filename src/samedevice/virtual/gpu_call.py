@@ -18,7 +18,7 @@ from samedevice.virtual.layers import AUTOCAST, KERNELS, running
 from samedevice.virtual.mixed import run_mixed
 
 _any_autocast, _deterministic = C._is_any_autocast_enabled, C._get_deterministic_algorithms
-_unregistered: list[Any] = [autocast, generators, kernels, rnn, sync_batch_norm, determinism]
+unregistered = [part.register for part in (autocast, generators, kernels, rnn, sync_batch_norm, determinism)]
 _lock = threading.Lock()
 _HOST_ALLOCATION = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 
@@ -37,8 +37,8 @@ def always_differs(func: Function) -> bool:
 def _register() -> None:
     """Left to the first use, since a job that never reaches a GPU should not pay for it."""
     with _lock:  # replicas get here together
-        while _unregistered:
-            _unregistered.pop(0).register()
+        while unregistered:
+            unregistered.pop(0)()
 
 
 def run(func: Function, args: Args, kwargs: Kwargs, label: Label, cuda_kernels: bool, mixed: bool = False) -> Any:

@@ -30,7 +30,8 @@ _FLOATS_ONLY = {
     "avg_pool2d_out_cuda_frame": "avg_pool2d",
     "avg_pool3d_out_cuda": "avg_pool3d",
 }
-_SLOW_IN_HALF = "mm.default addmm.default bmm.default baddbmm.default addbmm mv addmv convolution"
+widens_matmuls = True
+SLOW_IN_HALF = "mm.default addmm.default bmm.default baddbmm.default addbmm mv addmv convolution"
 _FFTS = [f"fft_{kind}fft{rank}" for kind in ("", "i", "r", "ir", "h", "ih") for rank in ("", "2", "n")]
 _MISSING_IN_HALF = """avg_pool3d multi_margin_loss multilabel_margin_loss_forward polygamma rrelu
     _upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default"""
@@ -148,7 +149,7 @@ def register() -> None:
     KERNELS.add(_same_dtype_norm, "native_layer_norm.default native_group_norm.default")
     for kernel, names in _FLOATS_ONLY.items():
         KERNELS.add(functools.partial(_floats_only, kernel), names)
-    KERNELS.add(in_float32, f"{_SLOW_IN_HALF} {_MISSING_IN_HALF}", is_functional)
+    KERNELS.add(in_float32, f"{SLOW_IN_HALF * widens_matmuls} {_MISSING_IN_HALF}", is_functional)
     KERNELS.add(_fft_in_half, " ".join(_FFTS), is_functional)
     KERNELS.add(_with_out_dtype, "mm.dtype bmm.dtype addmm.dtype baddbmm.dtype")
     KERNELS.add(_no_halves, "igamma igammac igamma_ igammac_")

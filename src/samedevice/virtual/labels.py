@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samedevice.events.sites import Origin, origin_here
 from samedevice.patching import supply
-from samedevice.virtual.allocator import Block
+from samedevice.virtual import allocator
 from samedevice.virtual.compat import C, in_backward, modes_off
 from samedevice.virtual.machine import DEVICES, HOST
 
@@ -49,6 +49,7 @@ class _Slot:
     """Stands in for the storage of a tensor that has none."""
 
     _label: Label | None = None
+    _block: Any = None
 
     def nbytes(self) -> int:
         return 0
@@ -106,10 +107,10 @@ def surely_on_gpu(tensor: Tensor) -> bool:
 
 
 def attach(slot: Any, label: Label) -> None:
-    if label.gpu != HOST:
-        slot._block = Block(label.gpu, slot.nbytes())
-    elif slot._label is not None:
+    if slot._block is not None and slot._block.pool.gpu != label.gpu and label.sure:
         slot._block = None
+    if label.gpu != HOST and slot._block is None:
+        slot._block = allocator.Block(label.gpu, slot.nbytes())
     slot._label = label
 
 
@@ -156,4 +157,4 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def install() -> None:
-    supply(torch.UntypedStorage, _label=None)
+    supply(torch.UntypedStorage, _label=None, _block=None)

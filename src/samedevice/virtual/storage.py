@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from samedevice.patching import around, supply
-from samedevice.virtual import machine
-from samedevice.virtual.allocator import Block
+from samedevice.virtual import allocator, machine
 from samedevice.virtual.compat import C, TensorClass
 from samedevice.virtual.errors import refused
 from samedevice.virtual.handlers import Args, Function, Kwargs
@@ -66,7 +65,7 @@ def install() -> None:
         result = original(storage, size)
         if (gpu := gpu_of_storage(storage)) != HOST:
             storage._block = None
-            storage._block = Block(gpu, size)
+            storage._block = allocator.Block(gpu, size)
         return result
 
     @around(Storage, "is_shared")

@@ -31,6 +31,7 @@ def in_words(collective: Collective) -> str:
 
 class Scene:
     def __init__(self, job: Job) -> None:
+        self.job = job
         self.waiting: list[Blocked] = job.deadlock
         members = {pid: rank for each in self.waiting for rank, pid in each.collective.lane.members}
         farewells = {event.pid: event for event in job.all(RankLeft)}

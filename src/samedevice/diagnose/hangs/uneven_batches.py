@@ -1,5 +1,6 @@
 """The ranks' loaders have different numbers of batches."""
 
+from samedevice.diagnose import shortcuts
 from samedevice.diagnose.hangs.scene import Scene
 from samedevice.report.model import Finding
 
@@ -14,10 +15,11 @@ def explain(scene: Scene) -> Finding | None:
         # A longer loader matters only once its rank is past the end of the short one.
         for rank, each in passes.items():
             if each.taken > lengths[short]:
-                count = each.length or f"at least {each.taken}"
+                count = shortcuts.true_length(scene.job, site, rank) or each.length or f"at least {each.taken}"
+                other = shortcuts.true_length(scene.job, site, short) or lengths[short]
                 message = (
-                    f"rank {rank} has {count} batches against {lengths[short]} on rank {short}, "
-                    "and its extra steps have no partner"
+                    f"rank {rank} has {count} batches against {other} on rank {short}, "
+                    "and the extra steps have no partner"
                 )
                 fix = (
                     "give every rank the same number of batches (DistributedSampler does), or train inside model.join()"

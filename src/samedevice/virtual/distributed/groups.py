@@ -37,7 +37,7 @@ def _join(original: Function, *args: Any, **kwargs: Any) -> Any:
 def leave() -> None:
     """Left to the interpreter, gloo's threads may outlive it and abort the process."""
     if world.pids and dist.is_initialized():
-        log.emit(RankLeft(user_site(), waiting.completed(), dict(progress)))
+        log.emit(RankLeft(user_site(), waiting.completed(), dict(progress), list(waiting.history)))
         backend.close_all()
         world.pids.clear()
 

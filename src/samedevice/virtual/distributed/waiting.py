@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +38,7 @@ _lock = threading.Lock()
 _posted: Counter[Lane] = Counter()
 _unfinished: dict[Lane, list[Operation]] = {}
 _wait: _Wait | None = None
+history: deque[Collective] = deque(maxlen=12)
 
 
 def post(facts: Collective) -> Operation:
@@ -45,7 +46,8 @@ def post(facts: Collective) -> Operation:
     with _lock:
         _retract()
         _posted[facts.lane] += 1
-        facts.number = _posted[facts.lane]
+        facts.number, facts.serial = _posted[facts.lane], history[-1].serial + 1 if history else 1
+        history.append(facts)
         queue = _unfinished.get(facts.lane, [])
         _unfinished[facts.lane] = [*(each for each in queue if not each.done.is_set()), operation]
     return operation
@@ -106,7 +108,7 @@ def _account(awaited: Operation) -> Blocked:
     # Operations finish in order, so the oldest is the one that holds up the rest.
     oldest = next((each for each in _unfinished[awaited.facts.lane] if not each.done.is_set()), awaited)
     frame: Any = sys._current_frames().get(threading.main_thread().ident or 0)
-    return Blocked(oldest.facts, dict(_posted), user_stack(frame), dict(marks), dict(progress))
+    return Blocked(oldest.facts, dict(_posted), user_stack(frame), dict(marks), dict(progress), list(history))
 
 
 @functools.cache

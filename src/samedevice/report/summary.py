@@ -1,0 +1,81 @@
+"""The sentences of a report that its views share."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from samedevice.report.model import PHASES, Finding, Gpu, Holder, Report
+
+_SHOWN_FILES = 3
+_SHOWN_LINES = 3
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s")
+
+
+def size(amount: int) -> str:
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if amount >= unit:
+            return f"{amount / unit:.1f} {name}"
+    return count(amount, "byte")
+
+
+def ranks(finding: Finding) -> str:
+    return f" (rank{'s' * (len(finding.ranks) > 1)} {', '.join(map(str, finding.ranks))})" if finding.ranks else ""
+
+
+def coverage(report: Report) -> str:
+    covered = [f"{sum(each.used for each in report.gpus)} of {count(len(report.gpus), 'GPU')}"]
+    covered += [count(report.processes, "process")] if report.processes else []
+    covered += [count(report.optimizer_steps, "optimizer step")] if report.optimizer_steps else []
+    missed = [] if report.optimizer_steps else ["an optimizer step"]
+    missed += [
+        phase for phase in PHASES if phase not in report.phases and (phase != "generation" or report.can_generate)
+    ]
+    return f"covered: {', '.join(covered + report.phases)}" + (f"; not reached: {', '.join(missed)}" if missed else "")
+
+
+def verdict(report: Report) -> str:
+    severities = Counter(finding.severity for finding in report.findings)
+    counts = [count(severities[each], each) for each in ("error", "warning", "note") if severities[each]]
+    return ", ".join(counts if report.verdict == "findings" else [report.verdict, *counts])
+
+
+def gpu(one: Gpu, report: Report) -> str:
+    if not one.used:
+        return f"GPU {one.index}: unused"
+    peak = f"{size(one.peak_bytes)} of {size(report.memory)}" if report.memory else f"at least {size(one.peak_bytes)}"
+    return f"GPU {one.index}: {count(one.samples, 'sample')}, peak memory {peak}"
+
+
+def by_purpose(held: list[Holder]) -> str:
+    totals: Counter[str] = Counter()
+    for each in held:
+        totals[each.purpose] += each.bytes
+    return ", ".join(f"{purpose} {size(amount)}" for purpose, amount in totals.most_common())
+
+
+def holders(one: Gpu) -> list[str]:
+    largest = [each for each in one.holders if each.file and each.purpose != "workspaces"][:_SHOWN_LINES]
+    lines = [f"{each.file}:{each.line} holds {size(each.bytes)} of {each.purpose}" for each in largest]
+    return [f"at the peak: {by_purpose(one.holders)}", *lines] if one.holders else []
+
+
+def doubts(report: Report) -> list[tuple[str, str]]:
+    return [("unsupported" if report.outcome == "unsupported" else "inconclusive", each) for each in report.doubts]
+
+
+def limits(report: Report) -> list[tuple[str, str]]:
+    """A label and a sentence for each way in which the run differed from the real job."""
+    lines = [
+        ("shortcut", f"{each.file}:{each.line}: {each.note}" if each.file else each.note) for each in report.shortcuts
+    ]
+    lines += [("unchecked", what) for what in report.unchecked]
+    files = report.files
+    if files.restored:
+        more = len(files.restored) - _SHOWN_FILES
+        names = ", ".join(files.restored[:_SHOWN_FILES]) + (f" and {more:,} more" if more > 0 else "")
+        kept = f"; what the program wrote is in {files.folder}" if files.folder else ""
+        lines.append(("files", f"undid the changes to {names}{kept}"))
+    return [*lines, *(("files", problem) for problem in files.problems), *(("hint", hint) for hint in report.hints)]

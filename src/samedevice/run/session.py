@@ -1,0 +1,54 @@
+"""One use of `samedevice run`: the job, run once or twice, with the user's files put back afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from samedevice.run import launch
+from samedevice.run.command import UsageError
+from samedevice.run.protection import Protection
+from samedevice.run.settings import Settings
+
+if TYPE_CHECKING:
+    from samedevice.report.model import Files, Report
+
+
+@contextlib.contextmanager
+def protecting(settings: Settings, files: list[Files]) -> Iterator[Protection | None]:
+    """Adds to `files` what was put back."""
+    if settings.keep_files:
+        yield None
+        return
+    try:
+        protection = Protection()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot keep a journal in {error.filename} ({error.strerror}): set SAMEDEVICE_HOME to a folder with "
+            "room, or pass --keep-files."
+        ) from error
+    try:
+        yield protection
+    finally:
+        files.append(protection.finish())
+
+
+def once(command: list[str], settings: Settings, protection: Protection | None, signals: list[int]) -> Report:
+    with launch.rehearsal(command, settings, protection, signals) as job:
+        from samedevice.diagnose import diagnose  # while the job starts, so that it adds nothing to its time
+        from samedevice.report import terminal  # noqa: F401
+    return diagnose(job, settings.ignore)
+
+
+def rehearse(command: list[str], settings: Settings) -> Report:
+    files: list[Files] = []
+    with launch.noting_signals() as signals, protecting(settings, files) as protection:
+        report = once(command, settings, protection, signals)
+        if settings.twice and report.outcome == "passed":
+            print("\nsamedevice: running again, on the first run's files", file=sys.stderr, flush=True)
+            report = report.followed_by(once(command, settings, protection, signals))
+    if files:
+        report.files = files[0]
+    return report
