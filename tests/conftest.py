@@ -72,8 +72,8 @@ def cli(tmp_path):
 def rehearse(cli, tmp_path):
     """Save a program as train.py and run it, with these words in place of "train.py" if any are given."""
 
-    def run(source, *words, **options):
+    def run(source, *words, command="run", **options):
         (tmp_path / "train.py").write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
-        return cli("run", "--json", "report.json", *(words or ["train.py"]), **options)
+        return cli(command, "--json", "report.json", *(words or ["train.py"]), **options)
 
     return run

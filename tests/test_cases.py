@@ -6,19 +6,12 @@ from pathlib import Path
 
 import pytest
 
-tomllib = pytest.importorskip("tomllib")
+pytest.importorskip("tomllib")  # which score.py needs
 CASES = Path(__file__).with_name("cases")
 
 
-def is_covered(file):
-    case = tomllib.loads(file.read_text())
-    return case["outcome"] != "silent"
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", [file.parent for file in sorted(CASES.rglob("case.toml")) if is_covered(file)], ids=lambda case: case.name
-)
+@pytest.mark.parametrize("case", [file.parent for file in sorted(CASES.rglob("case.toml"))], ids=lambda case: case.name)
 def test_case_is_reproduced_explained_and_cured(case):
     done = subprocess.run([sys.executable, CASES / "score.py", case], capture_output=True, text=True)
     assert done.stdout.startswith(f"{case.name}: holds\n"), done.stdout + done.stderr

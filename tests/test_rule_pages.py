@@ -5,12 +5,12 @@ import re
 import pytest
 
 from samedevice import rules
-from samedevice.diagnose import crashes
+from samedevice.diagnose import crashes, silent
 
 
 def parts(name):
     page = rules.get(name).page
-    words = re.search(r"^`samedevice run (.+)`$", page, re.MULTILINE)[1].split()
+    words = re.search(r"^`samedevice (\w+ .*train.py)`$", page, re.MULTILINE)[1].split()
     broken, diff = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "diff"))
     return words, broken, diff
 
@@ -26,7 +26,7 @@ def apply(diff, source):
 
 
 def test_every_rule_has_a_page_with_the_fixed_headings():
-    assert set(crashes.ORDER) <= set(rules.names())
+    assert {*crashes.ORDER, *silent.RULES} <= set(rules.names())
     for name in rules.names():
         headings = re.findall(r"^#+ (.+)", rules.get(name).page, re.MULTILINE)
         assert headings == [f"{name} ({rules.get(name).severity})", "Why it matters", "Example", "Use instead"]
@@ -35,13 +35,13 @@ def test_every_rule_has_a_page_with_the_fixed_headings():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", rules.names())
 def test_example_and_cure(name, rehearse):
-    words, broken, diff = parts(name)
-    run = rehearse(broken, *words)
+    (command, *words), broken, diff = parts(name)
+    run = rehearse(broken, *words, command=command)
     print(run.stderr[run.stderr.find(f"[{name}]") - 5 :])
     if rules.get(name).severity == "note":
         assert run.code == 0 and name in run.notes, run.stderr
     else:
         assert (run.code, run.rules) == (1, [name]), run.stderr
-    cured = rehearse(apply(diff, broken), *words)
+    cured = rehearse(apply(diff, broken), *words, command=command)
     cured.assert_clean()
     assert name not in cured.notes

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pickle
+import selectors
 import shlex
 import signal
 import subprocess
 import sys
 import time
+import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
+
+T = TypeVar("T")
 
 WINDOWS = sys.platform == "win32"
 LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)  # the interface's name, where gloo takes one
@@ -68,3 +75,31 @@ def describe_exit(code: int) -> str:
     if code < 0 and not WINDOWS:
         return f"was killed by {signal.Signals(-code).name}"
     return f"exited with status {code}"
+
+
+def in_a_fork(function: Callable[[], T], timeout: float) -> T | None:
+    """The result of a call in a silent copy of this process. None if it fails, or the system cannot fork."""
+    if sys.platform == "win32":
+        return None
+    reading, writing = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about threads; the timeout covers a lock that one of them held
+        child = os.fork()
+    if not child:
+        try:
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            os.write(writing, pickle.dumps(function()))
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)  # nothing of the parent's may be flushed or finalised
+    os.close(writing)
+    with open(reading, "rb") as pipe, selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        try:
+            data = pipe.read() if selector.select(timeout) else b""
+        finally:
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+    result: T | None = pickle.loads(data) if data else None
+    return result

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 
 from samedevice import system
-from samedevice.diagnose import balance, coverage, crashes, hangs, ignores, limits, shortcuts
+from samedevice.diagnose import balance, coverage, crashes, hangs, ignores, limits, shortcuts, silent
 from samedevice.diagnose.hangs import history
 from samedevice.diagnose.hangs.scene import Scene
 from samedevice.events.job import Job
@@ -46,6 +46,11 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
         if report.shortcuts and report.trained and not report.optimizer_steps:
             report.doubts.append(f"the job trained but never took an optimizer step{shortcuts.ADVICE}")
         report.findings += [note for note in balance.notes(report) if not ignores.applies(note, ignore)]
+    if report.outcome in ("passed", "interrupted"):
+        for finding in silent.explain(job):
+            if not ignores.applies(finding, ignore):
+                _merge(report.findings, finding, *finding.ranks)
+        report.findings.sort(key=lambda finding: finding.severity == "note")
     if not job.quick and report.processes and (job.seconds > _LONG_S or job.stopped == "timeout"):
         report.hints.append("--quick shortens loaders and loops, and reaches every phase sooner")
     return report
@@ -112,15 +117,14 @@ def _headline(crash: Crash) -> str:
     return lines[-1] if crash.message.startswith("Caught ") else f"{crash.type}: {lines[0]}".removesuffix(": ")
 
 
-def _merge(findings: list[Finding], finding: Finding, rank: int | None) -> None:
+def _merge(findings: list[Finding], finding: Finding, *ranks: int | None) -> None:
     def identity(each: Finding) -> tuple[object, ...]:
-        return each.rule, each.location and (each.location.file, each.location.line)
+        return each.rule, each.severity, each.location and (each.location.file, each.location.line)
 
     twin = next((each for each in findings if identity(each) == identity(finding)), None)
     if twin is None:
         findings.append(twin := finding)
-    if rank is not None:
-        twin.ranks = sorted({*twin.ranks, rank})
+    twin.ranks = sorted({*twin.ranks, *(rank for rank in ranks if rank is not None)})
 
 
 def _why_no_gpu(job: Job) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from samedevice.diagnose import syntax
 from samedevice.events.records import Crash, TensorFacts
 from samedevice.events.sites import Site
@@ -28,17 +30,23 @@ def place(site: Site, note: str) -> Place:
     return Place(short_path(site.file), site.line, note)
 
 
+def places(lines: Iterable[Cause]) -> tuple[Place | None, list[Place]]:
+    """A location and its causes. Each line is shown once, and only the likeliest few."""
+    unique: dict[tuple[str, int], Place] = {}
+    for site, note in lines:
+        if site:
+            unique.setdefault((site.file, site.line), place(site, note))
+    shown = list(unique.values())
+    return next(iter(shown), None), shown[1 : _MAX_CAUSES + 1]
+
+
 def finding(rule: str, crash: Crash, message: str, fix: str, *causes: Cause, fails: str = "") -> Finding:
-    """A finding at the failing line. Each line is shown once, and only the likeliest few."""
+    """A finding at the failing line."""
     if not fails and len(crash.conflict) > 1:
         fails = ", ".join(f"{name(each)} on {each.device}" for each in crash.conflict)
-    places: dict[tuple[str, int], Place] = {}
-    for site, note in ((crash.location, f"fails: {fails}" if fails else "fails here"), *causes):
-        if site:
-            places.setdefault((site.file, site.line), place(site, note))
-    shown = list(places.values())
-    location = shown.pop(0) if shown else None
-    return Finding(rule, message, fix, location, shown[:_MAX_CAUSES])
+    return Finding(
+        rule, message, fix, *places([(crash.location, f"fails: {fails}" if fails else "fails here"), *causes])
+    )
 
 
 def name(tensor: TensorFacts) -> str:

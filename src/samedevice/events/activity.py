@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 class _Thread(threading.local):
     inside_model = False
+    inside_wrapper = False  # DataParallel or DDP
 
 
 class Counts(NamedTuple):
@@ -22,8 +23,13 @@ class Counts(NamedTuple):
 thread = _Thread()
 steps = backwards = model_calls = 0
 training_calls = 0  # of a model in training mode, with gradients on
+stage_start = 0  # the steps before the latest optimizer was made
 last_model = 0  # its id
 
 
 def counts() -> Counts:
     return Counts(steps, backwards, training_calls)
+
+
+def next_step_of_stage() -> int:
+    return steps - stage_start + 1

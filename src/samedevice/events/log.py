@@ -13,9 +13,11 @@ from samedevice.events.records import Event, Unchecked
 _folder: Path | None = None
 _said: set[str] = set()
 rank: int | None = None
+job = 0  # once there is a process group of several ranks: the process id of its first
+node = 0
 
 
-def write_to(folder: Path) -> None:
+def write_to(folder: Path | None) -> None:
     global _folder
     _folder = folder
 
@@ -24,6 +26,7 @@ def emit(event: Event) -> None:
     if _folder is None:
         return
     event.pid, event.time, event.rank = os.getpid(), time.time(), rank
+    event.job, event.node = job, node
     # A process that outlives its run has nowhere to report, and must not fail for that.
     with contextlib.suppress(OSError), open(_folder / f"{event.pid}.events", "ab", buffering=0) as file:
         file.write(pickle.dumps(event))

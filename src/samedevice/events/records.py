@@ -13,6 +13,8 @@ class Event:
     pid: int = field(default=0, kw_only=True)
     time: float = field(default=0.0, kw_only=True)
     rank: int | None = field(default=None, kw_only=True)
+    job: int = field(default=0, kw_only=True)
+    node: int = field(default=0, kw_only=True)
 
 
 @dataclass

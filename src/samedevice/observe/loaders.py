@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler, dataloader
 
 from samedevice.events.sites import Batches, Site, marks, origin_here, progress
 from samedevice.patching import around
@@ -15,6 +15,8 @@ from samedevice.virtual.compat import modes_off
 from samedevice.virtual.handlers import Function
 from samedevice.virtual.labels import Label, label_here, slot_of
 from samedevice.virtual.machine import HOST
+
+_SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 made_at: weakref.WeakKeyDictionary[Any, Site | None] = weakref.WeakKeyDictionary()
 _started: weakref.WeakKeyDictionary[Any, Site | None] = weakref.WeakKeyDictionary()
@@ -29,6 +31,18 @@ def set_origin(value: Any, label: Label) -> None:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             set_origin(item, label)
+
+
+def samplers_in(sampler: Any) -> list[Any]:
+    """It, and those that it draws from, the innermost last."""
+    inner = next(
+        (each for name in ("batch_sampler", "sampler") if (each := getattr(sampler, name, None)) is not None), None
+    )
+    return [sampler] if inner is None or inner is sampler else [sampler, *samplers_in(inner)]
+
+
+def shuffles(sampler: Any) -> bool:
+    return any(isinstance(each, _SHUFFLERS) or getattr(each, "shuffle", None) is True for each in samplers_in(sampler))
 
 
 def install() -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import traceback
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +22,21 @@ from samedevice.virtual.machine import HOST
 
 assignments: dict[tuple[type, str], Site] = {}  # by class, so that copies and replicas share them
 set_in_replicas: dict[str, Site] = {}
+# Each hears of every outermost call of a module, and may return a function that then gets the output.
+on_call: list[Callable[[nn.Module, Any, Any], Callable[[Any], None] | None]] = []
+_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def parameter_names() -> dict[int, str]:
+    """By id, in the models that have been called."""
+    return {id(each): name for model in list(_models) for name, each in model.named_parameters()}
+
+
+def _announce(module: nn.Module, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:
+    if type(module).__hash__ is None:
+        return []
+    _models.add(module)
+    return [step for listener in on_call if (step := listener(module, args, kwargs))]
 
 
 def _note_generation(module: nn.Module) -> None:
@@ -61,15 +78,24 @@ def _watch_calls() -> None:
     wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel)  # they move the inputs first
 
     def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if activity.thread.inside_model or isinstance(module, wrappers):
+        thread = activity.thread
+        is_wrapper = not thread.inside_model and isinstance(module, wrappers)
+        if thread.inside_model or (is_wrapper and thread.inside_wrapper):
             return call(module, *args, **kwargs)
-        _count(module, args, kwargs)
-        activity.thread.inside_model = True
+        outermost = not (thread.inside_wrapper or "_is_replica" in vars(module) or in_backward() or jit.is_tracing())
+        afterwards = _announce(module, args, kwargs) if outermost else ()
+        flag = "inside_wrapper" if is_wrapper else "inside_model"
+        if not is_wrapper:
+            _count(module, args, kwargs)
+        setattr(thread, flag, True)
         try:
-            return call(module, *args, **kwargs)
+            output = call(module, *args, **kwargs)
         finally:
-            activity.thread.inside_model = False
+            setattr(thread, flag, False)
             usage.send_now_and_then()
+        for step in afterwards:
+            step(output)
+        return output
 
     supply(nn.Module, _call_impl=_call_impl)
 

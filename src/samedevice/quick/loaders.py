@@ -10,14 +10,13 @@ from typing import Any
 from torch.utils import data
 
 from samedevice.events.sites import Site
-from samedevice.observe.loaders import made_at
+from samedevice.observe.loaders import made_at, shuffles
 from samedevice.patching import supply
 from samedevice.quick import plan
 
 _KEPT = 4
 _SHORT = 12  # batches
 _SHORT_IN_ORDER = 50  # an unshuffled loader is likely to be scored against its whole dataset
-_SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _MAX_DRAWN = 5_000_000  # a sampler may claim an endless length
 
 
@@ -42,13 +41,6 @@ class _Cut:
         yield from collections.deque(itertools.islice(indices, self._length if reachable else 1), maxlen=1)
 
 
-def _shuffles(sampler: Any) -> bool:
-    if sampler is None:
-        return False
-    inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler"))
-    return isinstance(sampler, _SHUFFLERS) or getattr(sampler, "shuffle", None) is True or any(map(_shuffles, inner))
-
-
 def install() -> None:
     stock: Any = data.DataLoader._index_sampler
 
@@ -58,7 +50,7 @@ def install() -> None:
             length = len(sampler)
         except (TypeError, NotImplementedError):  # a stream, which the loop over it ends
             return sampler
-        if length <= (_SHORT if _shuffles(sampler) else _SHORT_IN_ORDER):
+        if length <= (_SHORT if shuffles(sampler) else _SHORT_IN_ORDER):
             return sampler
         return _Cut(sampler, length, made_at.get(loader))
 

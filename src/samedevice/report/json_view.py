@@ -28,6 +28,7 @@ def render(report: Report) -> str:
             "training": report.trained,
             **{phase: phase in report.phases for phase in PHASES},
         },
+        **({"comparison": asdict(report.comparison)} if report.comparison else {}),
         "seconds": round(report.seconds, 2),
     }
     return json.dumps(document, indent=2) + "\n"

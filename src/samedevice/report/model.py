@@ -24,10 +24,11 @@ class Finding:
     location: Place | None
     causes: list[Place]  # likeliest first
     ranks: list[int] = field(default_factory=list)
+    certain: bool = True  # what may be deliberate is only a note
 
     @property
     def severity(self) -> str:
-        return rules.get(self.rule).severity
+        return rules.get(self.rule).severity if self.certain else "note"
 
 
 @dataclass
@@ -69,6 +70,21 @@ class Step:
 
 
 @dataclass
+class Row:
+    name: str
+    values: list[str]  # one a run
+    differs: bool
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass
+class Comparison:
+    gpus: list[int]
+    rows: list[Row]
+
+
+@dataclass
 class Files:
     restored: list[str] = field(default_factory=list)
     folder: str | None = None  # that holds what the program wrote
@@ -93,6 +109,7 @@ class Report:
     collectives: dict[int, list[Step]] = field(default_factory=dict)  # by rank, after a hang
     files: Files = field(default_factory=Files)
     hints: list[str] = field(default_factory=list)
+    comparison: Comparison | None = None
     emulated: bool = True  # False if the virtual GPUs never came up
     seconds: float = 0.0
 

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from samedevice.report import summary
-from samedevice.report.model import Finding, Place, Report
+from samedevice.report.model import Comparison, Finding, Place, Report
 from samedevice.report.source import line_of
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
@@ -63,18 +63,30 @@ def _gpus(report: Report) -> list[Text]:
     return lines + [_line(f"and {len(used) - _MAX_GPUS} more GPUs, which --json lists")] * (len(used) > _MAX_GPUS)
 
 
+def _comparison(comparison: Comparison) -> list[Text]:
+    table = [["", *(summary.count(each, "GPU") for each in comparison.gpus), ""]]
+    table += [[row.name, *row.values, f"{row.file}:{row.line}" if row.file else ""] for row in comparison.rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = []
+    for (name, *values, where), differs in zip(table, [False, *(row.differs for row in comparison.rows)], strict=True):
+        numbers = "".join(value.rjust(width + 3) for value, width in zip(values, widths[1:], strict=False))
+        start = ("* " if differs else "  ") + name.ljust(widths[0]) + numbers
+        lines.append(_line((start, "yellow" if differs else ""), (f"   {where}" if where else "", "cyan")))
+    return [*lines, _line(("* differs; of a line that ran several times, the last value is shown", "dim")), Text()]
+
+
 def show(report: Report) -> None:
     console = Console(stderr=True)
     limits = [_line((f"{label}: ", "yellow"), text) for label, text in summary.limits(report)]
     if not report.emulated:
         lines = [*(_line(f"samedevice: {doubt}") for doubt in report.doubts), *limits]
     else:
-        lines = [Text()]
+        lines = [Text(), *(_comparison(report.comparison) if report.comparison else [])]
         for finding in report.findings:
             lines += _finding(finding, console.width)
         lines += [*_gpus(report), *limits]
         lines += [_line((f"{label}: ", "bold yellow"), text) for label, text in summary.doubts(report)]
-        lines += [_line(summary.coverage(report))]
+        lines += [_line(summary.coverage(report))] if report.gpus else []
         lines += [_line((summary.verdict(report), _VERDICT_COLOURS[report.verdict]), f" in {report.seconds:.1f} s")]
     for line in lines:
         console.print(line, soft_wrap=True)

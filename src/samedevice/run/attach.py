@@ -64,13 +64,17 @@ def _emulate(torch: Any, gpus: int, card: Card) -> None:
         _give_up(f"torch {version} is too old: samedevice needs {oldest} or newer.")
     try:
         from samedevice import observe, virtual
-        from samedevice.observe import crash, usage
+        from samedevice.observe import crash, silent, usage
 
         virtual.install(gpus, card, exact_memory=bool(os.environ.get(environment.MEMORY)))
         observe.install()
+        if seed := os.environ.get(environment.TRACE):
+            from samedevice.observe import trace
+
+            trace.install(int(seed))
     except (AttributeError, ImportError, KeyError) as error:
         _give_up(f"torch {version} is not supported: its internals are not as samedevice expects ({error}).")
-    exits.describe, exits.before_exit = crash.describe, [usage.send, virtual.distributed.leave]
+    exits.describe, exits.before_exit = crash.describe, [usage.send, silent.send, virtual.distributed.leave]
     log.emit(TorchLoaded(version))
     if release not in environment.TESTED_TORCH:
         log.unchecked(f"whether the emulation is exact on torch {version}, with which samedevice is untested")

@@ -27,7 +27,7 @@ _POLL_S = 0.1
 _GRACE_S = 2.0  # for the program's own handling of Ctrl-C
 
 
-def _variables(settings: Settings, folder: Path, protection: Protection | None) -> dict[str, str]:
+def _variables(settings: Settings, folder: Path, protection: Protection | None, seed: int | None) -> dict[str, str]:
     tools = folder / "bin"
     tools.mkdir()
     system.write_launcher(tools, "nvidia-smi", [sys.executable, "-m", "samedevice.run.nvidia_smi"])
@@ -43,6 +43,7 @@ def _variables(settings: Settings, folder: Path, protection: Protection | None) 
         environment.MEMORY: str(settings.memory or ""),
         environment.SPAWN: "1" if settings.spawn else "",
         environment.QUICK: "1" if settings.quick else "",
+        environment.TRACE: "" if seed is None else str(seed),
         environment.JOURNAL: str(protection.run) if protection else "",
         environment.SHARED: os.pathsep.join(shared),
     }
@@ -107,9 +108,12 @@ def _supervise(
 
 @contextlib.contextmanager
 def rehearsal(
-    command: list[str], settings: Settings, protection: Protection | None, signals: list[int]
+    command: list[str], settings: Settings, protection: Protection | None, signals: list[int], seed: int | None = None
 ) -> Iterator[Job]:
-    """Start the command, and wait for it at the end of the block, when the job is filled in."""
+    """Start the command, and wait for it at the end of the block, when the job is filled in.
+
+    With a seed, the job is traced for compare.
+    """
     job = Job(settings.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"), settings.quick, settings.memory, time.time())
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="samedevice-") as name:
@@ -118,7 +122,7 @@ def rehearsal(
         if protection:
             protection.watch(folder)
         try:
-            child = subprocess.Popen(command, env=_variables(settings, folder, protection), close_fds=False)
+            child = subprocess.Popen(command, env=_variables(settings, folder, protection, seed), close_fds=False)
         except OSError as error:
             raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
         try:

@@ -43,6 +43,16 @@ def _after_fork() -> None:
         break_cuda("fork", "initialization error")
 
 
+def recover_from_fork() -> None:
+    """For a fork of our own."""
+    global in_bad_fork, fatal
+    in_bad_fork, fatal = False, None
+
+
+def has_started() -> bool:
+    return _visible is not None
+
+
 def visible() -> list[int]:
     """The installed GPU behind each index. The first call starts the driver, which reads the environment once."""
     global _visible

@@ -25,6 +25,8 @@ from samedevice.virtual.handlers import (
     with_mode,
 )
 
+_listeners: list[Function] = []
+
 
 class GpuMode(GpuModeBase):
     def __torch_function__(self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -36,7 +38,16 @@ class GpuMode(GpuModeBase):
                 result = with_mode(kind.__torch_function__, func, types, args, kwargs)
                 if result is not NotImplemented:
                     return result
-        return (HANDLERS.get(func) or _choose_handler(func))(func, args, kwargs)
+        result = (HANDLERS.get(func) or _choose_handler(func))(func, args, kwargs)
+        for listener in _listeners:
+            listener(func, args, kwargs, result)
+        return result
+
+
+def listen(listener: Function) -> None:
+    """From now on it gets each call's function, arguments, keywords and result."""
+    if listener not in _listeners:
+        _listeners.append(listener)
 
 
 def _overrides(kind: Any) -> bool:

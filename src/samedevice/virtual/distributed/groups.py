@@ -14,7 +14,7 @@ from samedevice.events import log
 from samedevice.events.records import RankJoined, RankLeft
 from samedevice.events.sites import mark, progress, user_site
 from samedevice.patching import around, supply
-from samedevice.virtual.distributed import backend, intercept, waiting, world
+from samedevice.virtual.distributed import backend, intercept, listeners, waiting, world
 from samedevice.virtual.distributed.compat import c10d
 from samedevice.virtual.handlers import Function
 
@@ -28,7 +28,10 @@ def _join(original: Function, *args: Any, **kwargs: Any) -> Any:
     log.rank, size = dist.get_rank(), dist.get_world_size()
     if dist.get_backend() != "fake":
         world.join(c10d._get_default_store(), log.rank, size)
+        log.job, log.node = world.pids[0] if size > 1 else 0, world.node()
         log.emit(RankJoined())
+        for listener in listeners.on_join if log.job else ():
+            listener()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // size, 1))
     return result
@@ -72,9 +75,14 @@ def _split(parent_pg: Any = None, split_ranks: Any = None, **options: Any) -> An
     return group
 
 
+def _forget() -> None:
+    """A loader's worker is no rank: it must close nothing, and report nothing of its parent's."""
+    world.pids.clear()
+
+
 def install() -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=world.pids.clear)  # a loader's worker is no rank, and must close nothing
+        os.register_at_fork(after_in_child=_forget)
     around(c10d, "init_process_group")(_join)
     around(c10d, "destroy_process_group")(_destroy)
     supply(c10d, split_group=functools.wraps(c10d.split_group)(_split))

@@ -19,7 +19,7 @@ from samedevice.events.sites import OURS, author, origin_here
 from samedevice.patching import around
 from samedevice.virtual import machine
 from samedevice.virtual.compat import C, in_backward, modes_off
-from samedevice.virtual.distributed import backend, waiting, works, world
+from samedevice.virtual.distributed import backend, listeners, waiting, works, world
 from samedevice.virtual.distributed.backend import ProcessGroupNCCL, Transfer
 from samedevice.virtual.distributed.collectives import OPERATIONS, Place, Reduction
 from samedevice.virtual.distributed.compat import c10d, native
@@ -130,6 +130,12 @@ def _watch_gloo(work: Any, facts: Collective, wait: bool) -> None:
         work.wait()
 
 
+def _announce(facts: Collective, arguments: dict[str, Any]) -> None:
+    inputs, outputs = (tensors_in([arguments.get("tensors") or arguments[side]]) for side in ("inputs", "outputs"))
+    for listener in listeners.on_collective:
+        listener(facts, [rank for rank, _ in facts.lane.members], inputs, outputs)
+
+
 def _sender_and_receiver(name: str, rank: int, values: dict[str, Any]) -> tuple[int, int] | None:
     if name == "send":
         return rank, values["dst"]
@@ -156,9 +162,11 @@ def _kernel(op: Any, keys: Any, /, *args: Any) -> Any:
         wait = pair is None and (api is None or not values.get("async_op", True))
 
         if nccl is None or (on_host and torch.device("cpu") in group._device_types):
+            facts = _describe(name, own[0], world.lane(group, "gloo", pair))
+            _announce(facts, arguments)
             result = stock()
             work = native.Work.unbox(result[-1] if isinstance(result, tuple) else result)
-            _watch_gloo(work, _describe(name, own[0], world.lane(group, "gloo", pair)), wait)
+            _watch_gloo(work, facts, wait)
             return result
         if on_host:
             error = RuntimeError("No backend type associated with device type cpu")
@@ -169,6 +177,7 @@ def _kernel(op: Any, keys: Any, /, *args: Any) -> Any:
         facts = _describe(name, own[0], world.lane(group, "nccl", pair))
         facts.signature = repr(("message" if pair else name, plan.signature))
         facts.gpu = label.gpu if label and label.sure else None
+        _announce(facts, arguments)
         try:
             work = _run_on_nccl(nccl, facts, plan.transfer, pair, tensors_in(args[:1]), wait)
         except dist.DistBackendError as error:

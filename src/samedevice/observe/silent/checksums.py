@@ -1,0 +1,86 @@
+"""Short stand-ins for samples, datasets and weights. Call them with the modes off."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ROW_ELEMENTS = 512
+_ITEMS, _DEPTH = 16, 5
+
+
+def is_plain(tensor: Tensor) -> bool:
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not torch._C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
+    return (
+        ordinary and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def columns(batch: Any) -> Iterator[Any]:
+    """The tensors and the lists of text in a batch."""
+    if isinstance(batch, Tensor):
+        if is_plain(batch):
+            yield batch
+    elif isinstance(batch, list | tuple) and batch and isinstance(batch[0], str):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from columns(item)
+
+
+def rows_in(batch: Any) -> int:
+    return next((len(each) for each in columns(batch) if getattr(each, "ndim", 1)), 0)
+
+
+def _of_column(column: Any) -> list[bytes]:
+    if not isinstance(column, Tensor):
+        return [repr(each).encode() for each in column]
+    flat = column.detach().reshape(len(column), -1)
+    flat = flat[:, :: flat.size(1) // _ROW_ELEMENTS + 1].resolve_conj()
+    data = flat.new_empty(flat.shape).copy_(flat).view(torch.uint8)
+    try:
+        return [row.tobytes() for row in data.numpy()]
+    except RuntimeError:  # NumPy is not installed
+        return [bytes(row) for row in data.tolist()]
+
+
+def of_rows(batch: Any) -> list[int]:
+    rows = rows_in(batch)
+    fitting = (each for each in columns(batch) if getattr(each, "ndim", 1) and len(each) == rows)
+    parts = [_of_column(each) for each in fitting if rows and (not isinstance(each, Tensor) or each.numel())]
+    return [zlib.crc32(b"".join(row)) for row in zip(*parts, strict=True)]
+
+
+def _contents(value: Any, depth: int) -> Iterator[tuple[str, bool]]:
+    """Pieces of text, and whether each comes from a collection, as data does."""
+    if isinstance(value, Tensor):
+        if is_plain(value) and value.dim():
+            yield str(of_rows(value[:_ITEMS])), len(value) > 1
+    elif isinstance(value, str | int | float | range):
+        yield repr(value), False
+    elif type(value).__module__ == "numpy":
+        yield repr(value[:_ITEMS].tolist() if value.ndim else value), value.size > 1
+    elif depth < _DEPTH:
+        is_list = isinstance(value, list | tuple)
+        items = value if is_list else (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+        for item in itertools.islice(items, _ITEMS):
+            yield from ((text, data or (is_list and len(value) >= _ITEMS)) for text, data in _contents(item, depth + 1))
+
+
+def of_dataset(dataset: Any) -> int | None:
+    """From its attributes, since reading a sample could draw random numbers. None if they hold no data."""
+    pieces = list(itertools.islice(_contents(dataset, 0), 2000))
+    return zlib.crc32(repr(pieces).encode()) if any(data for _, data in pieces) else None
+
+
+def of_weight(weight: Tensor) -> float:
+    return float(
+        torch.linalg.vector_norm(weight.detach(), dtype=torch.complex128 if weight.is_complex() else torch.float64)
+    )

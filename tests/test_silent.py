@@ -1,0 +1,68 @@
+"""Jobs that finish and are wrong."""
+
+import ast
+import subprocess
+
+import pytest
+from test_ranks import JOBS, torchrun
+
+from samedevice.diagnose import silent
+
+pytestmark = pytest.mark.slow
+
+
+def alarms_by_function(run, file):
+    """The rules that were found, each of which must show a line of the function named for it."""
+    functions = [node for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef)]
+    found = []
+    for finding in (each for each in run.report["findings"] if each["severity"] != "note"):
+        lines = [place["line"] for place in (finding["location"], *finding["causes"])]
+        names = [each.name for each in functions for line in lines if each.lineno <= line <= each.end_lineno]
+        assert any(name.startswith(finding["rule"].replace("-", "_")) for name in names), finding
+        found.append(finding["rule"])
+    return found
+
+
+def test_every_kind_is_found_in_its_own_function(cli):
+    found = []
+    for *launcher, file, arguments in (
+        [*torchrun(2), JOBS / "silent_ranks.py", []],
+        [*torchrun(2), JOBS / "silent_ranks.py", ["data_parallel_in_rank"]],
+        ["--gpus", 3, JOBS / "silent_single.py", []],
+    ):
+        run = cli("run", "--json", "report.json", *launcher, file, "broken", *arguments)
+        print(run.stderr)
+        assert (run.code, run.report["outcome"]) == (1, "passed")
+        found += alarms_by_function(run, file)
+    assert sorted(found) == sorted([*silent.RULES, "same-data-on-ranks", "unequal-means"])
+
+
+def test_their_fixed_twins_are_clean(cli):
+    for command in ([*torchrun(2), JOBS / "silent_ranks.py"], ["--gpus", 3, JOBS / "silent_single.py"]):
+        run = cli("run", "--json", "report.json", *command, "fixed")
+        run.assert_clean()
+        assert set(run.notes) <= {"idle-gpu"}, run.stderr
+
+
+def test_what_is_deliberate_is_clean_and_computes_as_without_us(cli, tmp_path):
+    run = cli("run", "--json", "report.json", *torchrun(2), JOBS / "deliberate.py")
+    run.assert_clean()
+    command = [*map(str, torchrun(2)[2:]), JOBS / "deliberate.py"]
+    plain = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert sorted(run.stdout.splitlines()) == sorted(plain.stdout.splitlines())
+
+
+def test_comparing_with_the_bare_model_disturbs_nothing(rehearse):
+    source = """
+        import random, torch
+        calls = []
+        model = torch.nn.DataParallel(torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Dropout()).cuda())
+        model.module.register_forward_hook(lambda *_: calls.append(print("called\\n", end="")))
+        state = torch.get_rng_state()
+        model(torch.ones(6, 2))
+        assert (len(calls), model.module[0].num_batches_tracked, model.device_ids) == (2, 1, [0, 1])
+        assert torch.get_rng_state().equal(state) and torch.cuda.default_generators[0].get_offset() == 4
+    """
+    run = rehearse(source)
+    run.assert_clean()
+    assert (run.stdout, run.report["unchecked"]) == ("called\n" * 2, [])
