@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from samedevice.run.command import UsageError
 
 _EXIT_CODES = {"clean": 0, "findings": 1, "inconclusive": 3}
 _FILE = click.Path(path_type=Path)
+_IGNORE = click.option("--ignore", multiple=True, metavar="RULE", help="Leave out a rule's findings. May be repeated.")
+_JSON = click.option("--json", "json_file", type=_FILE, metavar="FILE", help="Also write the report as JSON.")
 
 
 def _check_writable(**files: Path | None) -> None:
@@ -50,10 +53,8 @@ def _job_options(function: Callable[..., int]) -> Callable[..., int]:
                 "--quick", is_flag=True, help="Shorten loaders and loops, to reach every phase of a long job."
             ),
             click.option("--timeout", type=float, metavar="S", help="End the job after this many seconds."),
-            click.option(
-                "--ignore", multiple=True, metavar="RULE", help="Leave out a rule's findings. May be repeated."
-            ),
-            click.option("--json", "json_file", type=_FILE, metavar="FILE", help="Also write the report as JSON."),
+            _IGNORE,
+            _JSON,
             click.argument("words", nargs=-1, metavar="[--] COMMAND..."),
         ]
     ):
@@ -87,7 +88,12 @@ def run(words: tuple[str, ...], json_file: Path | None, html_file: Path | None, 
     if not words:
         raise UsageError("Name the job to run, as in `samedevice run train.py`.")
     _check_writable(json=json_file, html=html_file)
-    return _deliver(session.rehearse(command.resolve(words), settings.load(Path.cwd(), **flags)), json_file, html_file)
+    report = session.rehearse(command.resolve(words), settings.load(Path.cwd(), **flags))
+    if report.verdict == "findings":
+        from samedevice.check import reporting
+
+        reporting.add_diffs(report, words)
+    return _deliver(report, json_file, html_file)
 
 
 @samedevice.command(context_settings={"allow_interspersed_args": False})
@@ -116,21 +122,77 @@ def restore() -> int:
 
 
 @samedevice.command()
-@click.argument("rule", required=False)
-def explain(rule: str | None) -> None:
-    """Show a RULE's page, or list the rules."""
-    if rule is None:
+@click.option("--fix", is_flag=True, help="Apply the safe fixes.")
+@click.option("--unsafe-fixes", "unsafe", is_flag=True, help="With --fix or --diff, the other fixes too.")
+@click.option("--diff", "dry", is_flag=True, help="Show the fixes as a patch, and change nothing.")
+@click.option("--format", "style", type=click.Choice(["text", "json", "sarif", "github"]), default="text")
+@_IGNORE
+@_JSON
+@click.argument("paths", nargs=-1, type=click.Path(exists=True, path_type=Path), metavar="PATH...")
+def check(
+    paths: tuple[Path, ...], fix: bool, unsafe: bool, dry: bool, style: str, json_file: Path | None, **flags: Any
+) -> int:
+    """Find faults in Python files and notebooks, without running them.
+
+    With no PATH, the working folder is checked.
+    """
+    from samedevice.check import reporting
+    from samedevice.report import annotations, json_view, terminal
+
+    if unsafe and not (fix or dry):
+        raise UsageError("--unsafe-fixes needs --fix or --diff.")
+    if dry and style != "text":
+        raise UsageError("--diff takes the standard output, so use --json FILE in place of --format.")
+    _check_writable(json=json_file)
+    report, diff = reporting.check(paths or [Path()], settings.load(Path.cwd(), **flags).ignore, fix, unsafe, dry)
+    if style == "text":
+        sys.stdout.buffer.write(diff.encode())
+        terminal.show(report, to_stdout=not dry)
+    else:
+        click.echo(
+            {"json": json_view.render, "sarif": annotations.sarif, "github": annotations.github}[style](report),
+            nl=False,
+        )
+    if json_file:
+        _write(json_file, json_view.render(report))
+    return _EXIT_CODES[report.verdict]
+
+
+def _explain_log(name: str) -> int:
+    from samedevice.logs.explanation import explain
+    from samedevice.report import terminal
+
+    try:
+        with click.open_file(name, "rb") as stream:
+            explanation = explain(stream)
+    except OSError as error:
+        raise UsageError(f"Cannot read '{name}': {error.strerror}.") from error
+    terminal.show_lines(explanation.lines)
+    return _EXIT_CODES["findings" if explanation.is_known else "inconclusive"]
+
+
+@samedevice.command()
+@click.argument("subject", required=False, metavar="[RULE | LOG | -]")
+def explain(subject: str | None) -> int:
+    """Show a RULE's page, or the likely causes of the error in a LOG from real GPUs.
+
+    Without an argument, list the rules.
+    """
+    if subject is None:
         width = max(map(len, rules.names()))
         click.echo("\n".join(f"{name:<{width}}  {rules.get(name).summary}" for name in rules.names()))
-    elif rule not in rules.names():
-        raise UsageError(rules.unknown(rule))
+    elif subject not in rules.names():
+        if subject == "-" or Path(subject).exists() or re.search(r"[./\\]", subject):
+            return _explain_log(subject)
+        raise UsageError(rules.unknown(subject))
     elif sys.stdout.isatty():
         from rich.console import Console
         from rich.markdown import Markdown
 
-        Console().print(Markdown(rules.get(rule).page))
+        Console().print(Markdown(rules.get(subject).page))
     else:
-        click.echo(rules.get(rule).page, nl=False)
+        click.echo(rules.get(subject).page, nl=False)
+    return 0
 
 
 def main() -> None:

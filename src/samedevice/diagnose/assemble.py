@@ -6,11 +6,12 @@ import re
 from collections.abc import Collection
 
 from samedevice import system
-from samedevice.diagnose import balance, coverage, crashes, hangs, ignores, limits, shortcuts, silent
+from samedevice.diagnose import balance, coverage, crashes, hangs, limits, shortcuts, silent
 from samedevice.diagnose.hangs import history
 from samedevice.diagnose.hangs.scene import Scene
 from samedevice.events.job import Job
 from samedevice.events.records import Attached, CannotEmulate, Crash, TorchLoaded, Unchecked
+from samedevice.report import ignores
 from samedevice.report.model import Failure, Finding, Report
 from samedevice.report.source import short_path
 

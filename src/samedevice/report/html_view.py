@@ -43,6 +43,7 @@ def _finding(finding: Finding) -> _Html:
         _tag("h3", _tag("b", f"{finding.severity}[{finding.rule}]"), f" {finding.message}{summary.ranks(finding)}"),
         *(_source(place) for place in (finding.location, *finding.causes) if place),
         _tag("p", _tag("b", "Fix: "), finding.fix),
+        *([_tag("pre", finding.diff)] if finding.diff else []),
         _tag("p", "More: ", _tag("code", f"samedevice explain {finding.rule}"), class_="quiet"),
         class_=finding.severity,
     )

@@ -31,4 +31,7 @@ def render(report: Report) -> str:
         **({"comparison": asdict(report.comparison)} if report.comparison else {}),
         "seconds": round(report.seconds, 2),
     }
+    if report.checked is not None:
+        kept = ("schema", "verdict", "findings", "doubts", "unchecked", "seconds")
+        document = {**{name: document[name] for name in kept}, "checked": report.checked, "fixed": report.fixed}
     return json.dumps(document, indent=2) + "\n"

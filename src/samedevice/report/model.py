@@ -14,6 +14,12 @@ class Place:
     file: str
     line: int
     note: str = ""
+    cell: int | None = None  # of a notebook, within which the line counts
+    code: str = ""  # if it cannot be read from the file at that line
+
+    @property
+    def label(self) -> str:
+        return f"{self.file}:cell {self.cell}:{self.line}" if self.cell else f"{self.file}:{self.line}"
 
 
 @dataclass
@@ -25,6 +31,8 @@ class Finding:
     causes: list[Place]  # likeliest first
     ranks: list[int] = field(default_factory=list)
     certain: bool = True  # what may be deliberate is only a note
+    diff: str = ""  # the edit that `check --fix` would make
+    diff_is_safe: bool = False
 
     @property
     def severity(self) -> str:
@@ -110,6 +118,8 @@ class Report:
     files: Files = field(default_factory=Files)
     hints: list[str] = field(default_factory=list)
     comparison: Comparison | None = None
+    checked: int | None = None  # how many files, in a report of `check`
+    fixed: int = 0
     emulated: bool = True  # False if the virtual GPUs never came up
     seconds: float = 0.0
 

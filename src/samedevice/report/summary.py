@@ -36,6 +36,11 @@ def coverage(report: Report) -> str:
     return f"covered: {', '.join(covered + report.phases)}" + (f"; not reached: {', '.join(missed)}" if missed else "")
 
 
+def checked(report: Report) -> str:
+    fixed = f"; fixed {count(report.fixed, 'fault')}" * bool(report.fixed)
+    return f"checked: the source of {count(report.checked or 0, 'file')}, where `samedevice run` sees more{fixed}"
+
+
 def verdict(report: Report) -> str:
     severities = Counter(finding.severity for finding in report.findings)
     counts = [count(severities[each], each) for each in ("error", "warning", "note") if severities[each]]

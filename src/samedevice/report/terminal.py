@@ -13,6 +13,7 @@ _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _VERDICT_COLOURS = {"clean": "bold green", "findings": "bold red", "inconclusive": "bold yellow"}
 _MAX_CODE = 100
 _MAX_GPUS = 8
+_MAX_DIFF = 12
 
 
 def _printable(text: str) -> str:
@@ -27,8 +28,8 @@ def _line(*parts: str | tuple[str, str]) -> Text:
 
 def _places(places: list[Place], width: int) -> list[Text]:
     """Notes stand beside the code if there is room, and else beneath it."""
-    labels = [f"{place.file}:{place.line}" for place in places]
-    code = [line_of(place.file, place.line) for place in places]
+    labels = [place.label for place in places]
+    code = [place.code or line_of(place.file, place.line) for place in places]
     code = [text if len(text) <= _MAX_CODE else text[: _MAX_CODE - 3] + "..." for text in code]
     left, middle = (max(map(len, column), default=0) for column in (labels, code))
     beside = all(left + middle + len(place.note) + 7 <= width for place in places)
@@ -42,6 +43,15 @@ def _places(places: list[Place], width: int) -> list[Text]:
     return lines
 
 
+def _diff(finding: Finding) -> list[Text]:
+    if not finding.diff:
+        return []
+    changed = finding.diff.expandtabs(4).splitlines()
+    lines = [_line("    ", (each, "green" if each[0] == "+" else "red")) for each in changed[:_MAX_DIFF]]
+    lines += [_line(f"    and {len(changed) - _MAX_DIFF} more lines")] * (len(changed) > _MAX_DIFF)
+    return [*lines, _line((f"  apply: samedevice check --fix{' --unsafe-fixes' * (not finding.diff_is_safe)}", "dim"))]
+
+
 def _finding(finding: Finding, width: int) -> list[Text]:
     title = (f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
     if finding.severity == "note" and finding.location is None:
@@ -50,6 +60,7 @@ def _finding(finding: Finding, width: int) -> list[Text]:
         _line(title, (f": {finding.message}", "bold"), summary.ranks(finding)),
         *_places([place for place in (finding.location, *finding.causes) if place], width),
         _line(("  fix: ", "green"), finding.fix),
+        *_diff(finding),
         _line((f"  more: samedevice explain {finding.rule}", "dim")),
         Text(),
     ]
@@ -75,18 +86,29 @@ def _comparison(comparison: Comparison) -> list[Text]:
     return [*lines, _line(("* differs; of a line that ran several times, the last value is shown", "dim")), Text()]
 
 
-def show(report: Report) -> None:
-    console = Console(stderr=True)
+def _print(console: Console, lines: list[Text]) -> None:
+    for line in lines:
+        # A Windows pipe may not be able to encode the user's text.
+        line.plain = line.plain.encode(console.encoding, "replace").decode(console.encoding)
+        console.print(line, soft_wrap=True)
+
+
+def show_lines(lines: list[str]) -> None:
+    _print(Console(), [_line(each) for each in lines])
+
+
+def show(report: Report, to_stdout: bool = False) -> None:
+    console = Console(stderr=not to_stdout)
     limits = [_line((f"{label}: ", "yellow"), text) for label, text in summary.limits(report)]
     if not report.emulated:
         lines = [*(_line(f"samedevice: {doubt}") for doubt in report.doubts), *limits]
     else:
-        lines = [Text(), *(_comparison(report.comparison) if report.comparison else [])]
+        lines = [*[Text()] * (not to_stdout), *(_comparison(report.comparison) if report.comparison else [])]
         for finding in report.findings:
             lines += _finding(finding, console.width)
         lines += [*_gpus(report), *limits]
         lines += [_line((f"{label}: ", "bold yellow"), text) for label, text in summary.doubts(report)]
         lines += [_line(summary.coverage(report))] if report.gpus else []
+        lines += [_line(summary.checked(report))] if report.checked else []
         lines += [_line((summary.verdict(report), _VERDICT_COLOURS[report.verdict]), f" in {report.seconds:.1f} s")]
-    for line in lines:
-        console.print(line, soft_wrap=True)
+    _print(console, lines)

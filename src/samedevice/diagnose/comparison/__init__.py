@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from samedevice.diagnose import ignores
 from samedevice.diagnose.comparison import outputs, verdicts
 from samedevice.diagnose.comparison.training import Training
 from samedevice.events.job import Job
+from samedevice.report import ignores
 from samedevice.report.model import Comparison, Report
 from samedevice.report.summary import count
 

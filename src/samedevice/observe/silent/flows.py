@@ -120,7 +120,10 @@ def follow(
     if name.endswith(_FRESH):
         return
     flow = merged([each for _, each in inputs])
+    in_place = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     for tensor in tensors_in([args[0] if name == "__setitem__" else result]):
+        if not in_place and any(tensor is each for each in tensors_in(args)):
+            continue  # handed back as it was
         put(
             tensor,
             flow._replace(

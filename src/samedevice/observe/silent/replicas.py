@@ -141,8 +141,12 @@ def _join(original: Function, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
 
 
+def _watch_join(module: Any) -> None:
+    around(module.Join, "__init__")(_join)
+
+
 def install() -> None:
-    after_import("torch.distributed.algorithms.join", lambda module: around(module.Join, "__init__")(_join))
+    after_import("torch.distributed.algorithms.join", _watch_join)
     modules.on_call.append(_on_model)
     listeners.on_collective.append(_on_collective)
     register_optimizer_step_pre_hook(_before_step)

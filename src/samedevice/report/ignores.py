@@ -13,6 +13,6 @@ _COMMENT = re.compile(r"#\s*samedevice:\s*ignore\s*\[([^\]]*)\]")
 
 def applies(finding: Finding, ignored: Collection[str]) -> bool:
     """By name, or by a comment on any line that the finding shows."""
-    lines = (line_of(place.file, place.line) for place in (finding.location, *finding.causes) if place)
+    lines = (place.code or line_of(place.file, place.line) for place in (finding.location, *finding.causes) if place)
     listed = {name.strip() for line in lines for names in _COMMENT.findall(line) for name in names.split(",")}
     return finding.rule in ignored or finding.rule in listed

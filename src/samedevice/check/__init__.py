@@ -1,0 +1,1 @@
+"""Finds and mends faults in source, without running it. No torch."""

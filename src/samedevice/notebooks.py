@@ -1,0 +1,87 @@
+"""Reads the code of a Jupyter notebook as plain Python, and writes cells back."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, NamedTuple
+
+_HIDDEN = "pass  # magic: "
+_MAGIC = re.compile(r"^([ \t]*)((?:[\w, ]+=\s*)?(?:%{1,2}[A-Za-z]|!(?!=))|\?|[\w.]+\?{1,2}$)")
+_PYTHON_CELLS = ("time", "timeit", "capture", "prun", "python", "python3", "writefile", "file")
+
+
+class Cell(NamedTuple):
+    number: int  # among all cells, from 1
+    code: str  # line for line, with a newline at the end
+
+
+def _document(data: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON ({error})") from error
+    if not isinstance(document, dict) or not isinstance(document.get("cells"), list):
+        raise ValueError("it is not a notebook of format 4")
+    return document
+
+
+def _is_python(code: str) -> bool:
+    try:
+        compile(code, "cell", "exec", flags=0x2400)  # to a tree only, with await allowed
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True
+
+
+def _without_magics(text: str) -> str:
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    kind = re.match(r"\s*%%(\w+)", text)
+    if kind and kind[1] not in _PYTHON_CELLS:
+        return "".join(f"{_HIDDEN}{line}\n" for line in lines)
+    if not kind and _is_python(text):  # a line of a string or of a long expression may start with %
+        return "\n".join(lines) + "\n"
+    code, continued = "", False
+    for line in lines:
+        found = _MAGIC.match(line)
+        indent = found[1] if found and not continued else ""
+        if continued:
+            code += f"# magic: {line}\n"
+        else:
+            code += f"{indent}{_HIDDEN}{line[len(indent) :]}\n" if found else f"{line}\n"
+        continued = bool(found or continued) and line.endswith("\\")
+    return code
+
+
+def with_magics(code: str) -> str:
+    return re.sub(r"(?m)^([ \t]*)(?:pass  )?# magic: ", r"\1", code).removesuffix("\n")
+
+
+def code_cells(data: bytes) -> list[Cell]:
+    cells = []
+    for number, cell in enumerate(_document(data)["cells"], 1):
+        if isinstance(cell, dict) and cell.get("cell_type") == "code":
+            try:
+                cells.append(Cell(number, _without_magics("".join(cell.get("source") or ""))))
+            except TypeError as error:
+                raise ValueError(f"the source of cell {number} is not text") from error
+    return cells
+
+
+def _dump(document: dict[str, Any], like: bytes) -> list[bytes]:
+    """The ways in which the usual editors would have written it."""
+    indent = re.match(rb"\W*?\{\r?\n([ \t]+)", like)
+    styles = [{"indent": indent[1].decode()}] if indent else [{}, {"separators": (",", ":")}]
+    texts = (json.dumps(document, ensure_ascii=escapes, **style) for style in styles for escapes in (False, True))
+    newline, start, end = "\r\n" if b"\r\n" in like else "\n", like[: like.find(b"{")], like[like.rfind(b"}") + 1 :]
+    return [start + text.replace("\n", newline).encode() + end for text in texts]
+
+
+def with_cells(data: bytes, changed: dict[int, str]) -> bytes:
+    document = _document(data)
+    if data not in (forms := _dump(document, data)):
+        raise ValueError("its JSON cannot be written back unchanged")
+    for number, text in changed.items():
+        cell = document["cells"][number - 1]
+        cell["source"] = text if isinstance(cell["source"], str) else re.findall(r".*\n|.+", text)
+    return _dump(document, data)[forms.index(data)]

@@ -1,0 +1,374 @@
+"""samedevice check."""
+
+import ast
+import gzip
+import json
+import random
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from samedevice import rules
+from samedevice.check import findings, fixing
+from samedevice.check.rules import NAMES
+
+TESTS = Path(__file__).parent
+CASES = sorted(file.parent for file in (TESTS / "cases").rglob("case.toml"))
+HEAD = "import torch\nfrom torch import nn\n"
+BROKEN = HEAD + 'model = nn.DataParallel(build())\nif ready:\n    print("é", model.generate(x))  # keep me\n'
+MENDED = BROKEN.replace("model.generate", 'getattr(model, "module", model).generate')
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+    return sorted(folder / name for name in files if name.endswith((".py", ".ipynb")))
+
+
+def found(files):
+    return [
+        (each.rule, Path(each.location.file).name, each.location.line) for each, _ in findings.check(files).findings
+    ]
+
+
+def notebook(*cells):
+    cells = [{"cell_type": "code", "metadata": {}, "outputs": [], "source": each.splitlines(True)} for each in cells]
+    document = {"cells": [{"cell_type": "markdown", "source": ["# é"]}, *cells], "metadata": {}, "nbformat": 4}
+    return (json.dumps(document, indent=1, ensure_ascii=False) + "\n").encode()
+
+
+def test_most_cases_are_found_with_every_founding_crash_and_no_fixed_script_is_blamed():
+    tomllib = pytest.importorskip("tomllib")
+    missed = []
+    for folder in CASES:
+        case = tomllib.loads((folder / "case.toml").read_text())
+        assert not found([folder / "fixed.py"]), folder.name
+        alarms = findings.check([folder / "broken.py"]).findings
+        if not {place.line for each, _ in alarms for place in (each.location, *each.causes)} & {
+            *case["cause_lines"],
+            case["fail_line"],
+        }:
+            assert (folder.parent.name, case["outcome"]) != ("founding", "crash"), folder.name
+            missed.append(folder.name)
+    assert len(missed) <= 10, missed
+
+
+def test_correct_programs_and_cured_pages_are_clean(tmp_path):
+    from test_rule_pages import apply, parts
+
+    assert set(NAMES) <= set(rules.names())
+    assert not found([*(TESTS / "programs").glob("*.py"), TESTS / "jobs/deliberate.py"])
+    assert not found(sorted((TESTS.parent / "examples").glob("*_dropin.py")))
+    for name in rules.names():
+        _, broken, diff = parts(name)
+        assert not found(write(tmp_path, {"train.py": apply(diff, broken)})), name
+
+
+SEQUENCE_TO_SEQUENCE = {
+    "configs.py": """
+        import torch
+        def set_dist(args):
+            if args.local_rank == -1 or args.no_cuda:
+                args.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+                args.n_gpu = torch.cuda.device_count()
+            else:
+                args.n_gpu = 1
+    """,
+    "lib/__init__.py": "from .scores import *",
+    "lib/scores.py": """
+        import torch
+        def perplexity(args, batches, model):
+            total = 0
+            for batch in batches:
+                source, target = tuple(each.to(args.device) for each in batch)
+                with torch.no_grad():
+                    if args.model_type == "roberta":
+                        loss, _, _ = model(source_ids=source, target_ids=target)
+                    else:
+                        outputs = model(input_ids=source, labels=target)
+                        loss = outputs.loss
+                total += loss.item()
+        def bleu(args, batches, model):
+            return [model.generate(each) for each in batches]
+    """,
+    "run.py": """
+        import torch as th
+        import lib
+        from configs import set_dist
+        from models import build
+        def main():
+            args = parse()
+            set_dist(args)
+            config, model, tokenizer = build(args)
+            model.to(args.device)
+            if args.n_gpu > 1:
+                model = th.nn.DataParallel(model)
+            if args.local_rank != -1:
+                model = th.nn.parallel.DistributedDataParallel(model)
+            for epoch in range(args.epochs):
+                loss = model(**next(batches)).loss
+                if args.n_gpu > 1:
+                    loss = loss.mean()
+                loss.backward()
+                if args.do_eval:
+                    lib.perplexity(args, data, model)
+                    lib.bleu(args, data, model)
+                (model.module if hasattr(model, "module") else model).save_pretrained(args.output)
+        if __name__ == "__main__":
+            main()
+    """,
+}
+STAGES = {
+    "pkg/__init__.py": "",
+    "pkg/wrapper.py": """
+        from torch.nn import DataParallel
+        class Wrapper:
+            @classmethod
+            def load(cls, path):
+                wrapper = cls.__new__(cls)
+                wrapper.model = read(path)
+                return wrapper
+            def train(self, n_gpu):
+                if n_gpu > 1:
+                    self.model = DataParallel(self.model)
+            def eval(self, n_gpu):
+                if n_gpu > 1:
+                    self.model = DataParallel(self.model)
+    """,
+}
+
+
+def test_faults_are_followed_across_files_and_all_are_reported_at_once(tmp_path):
+    files = write(tmp_path, SEQUENCE_TO_SEQUENCE)
+    expected = [("per-gpu-loss", "scores.py", 12), ("hidden-method", "scores.py", 14)]
+    assert found(files) == found([tmp_path / "run.py"]) == expected
+    assert found(write(tmp_path, STAGES)) == [("double-wrap", "wrapper.py", 10), ("double-wrap", "wrapper.py", 13)]
+    assert not fixing.mend([*files, tmp_path / "pkg/wrapper.py"], (), unsafe=False).left.findings
+
+
+@pytest.mark.parametrize("case", [each for each in CASES if each.parent.name == "founding"], ids=lambda each: each.name)
+def test_a_founding_case_is_found_when_its_definitions_and_its_work_are_in_other_files(case, tmp_path):
+    source = (case / "broken.py").read_text()
+    body, text = ast.parse(source).body, lambda nodes: "".join(f"{ast.unparse(node)}\n" for node in nodes)
+    imports = text(each for each in body if isinstance(each, ast.Import | ast.ImportFrom))
+    work = [each for each in body if not isinstance(each, ast.Import | ast.ImportFrom)]
+    cut = max(index for index, each in enumerate(work) if isinstance(each, ast.Assign | ast.ClassDef)) // 2 + 1
+    files = {
+        "project/setup_part.py": imports + text(work[:cut]),
+        "project/work.py": f"{imports}from .setup_part import *\ndef run():\n" + textwrap.indent(text(work[cut:]), " "),
+        "train.py": "from project import work\nwork.run()\n",
+    }
+    assert {each[0] for each in found(write(tmp_path, files))} == {each[0] for each in found([case / "broken.py"])}
+
+
+WRAPPED = HEAD + "model = nn.DataParallel(build())\n"
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        "(model.module if isinstance(model, nn.DataParallel) else model).generate()",
+        "model = model.module\nmodel.generate()",
+        "if hasattr(model, 'generate'):\n    model.generate()",
+        "if args.distributed:\n    model.module.generate()\nelse:\n    model.generate()",
+        "try:\n    model.generate()\nexcept AttributeError:\n    model.module.generate()",
+        "model.config = settings\nprint(model.config, model.training, model.device_ids)",
+        "unwrap_somehow(model).generate()",
+        "def bare(m):\n    return m.module if hasattr(m, 'module') else m\nbare(model).generate()",
+        "while isinstance(model, nn.DataParallel):\n    model = model.module\nmodel.generate()",
+        "import samedevice\nmodel = samedevice.DataParallel(samedevice.DataParallel(model))\n"
+        "model(x).loss.item()\nmodel.config",
+        "loss = model(x).loss\nif args.multi_gpu:\n    loss = loss.mean()\nloss.backward()",
+        "model(x).loss.sum().backward()",
+        "nn.DataParallel(build(), device_ids=[0])(x).loss.item()",
+        "class Mine(nn.DataParallel):\n    pass\nMine(build()).generate()",
+        "m = build()\nif mode == 'a':\n    m = nn.DataParallel(m)\nif mode == 'b':\n    m = nn.DataParallel(m)",
+        "m = build()\nif fast:\n    m = nn.DataParallel(m)\nif not fast:\n    m.generate()",
+        "for _ in range(3):\n    m = nn.DataParallel(build())",
+        "torch.ones(3).cuda() * torch.tensor(2.0) + torch.ones(3).sum()",
+        "torch.ones(3).cuda()[torch.arange(2)]",
+        "m = nn.Linear(3, 3)\nplace(m)\nm(torch.ones(3).cuda())",
+        "a, b = nn.Linear(3, 3), nn.Linear(3, 3)\nfor m in (a, b):\n    m.cuda()\nb(torch.ones(3).cuda())",
+        "x = torch.ones(3)\nif args.cuda:\n    x = x.cuda()\nnn.Linear(3, 3).cuda()(x)",
+        "torch.set_default_device('cuda')\ntorch.ones(3).cuda() + torch.ones(3)",
+        "model.generate()  # samedevice: ignore[hidden-method]",
+    ],
+)
+def test_guards_and_doubt_keep_it_quiet(tmp_path, guarded):
+    assert found(write(tmp_path, {"a.py": WRAPPED + guarded})) == []
+
+
+FORMS = {
+    "plain": lambda text: text.encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "tabs": lambda text: text.replace("    ", "\t").encode(),
+    "latin-1": lambda text: f"# coding: latin-1\n{text}".encode("latin-1"),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "form feed": lambda text: text.replace("if ready", "\x0cif ready").encode(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_fix_changes_nothing_else_and_only_once(cli, tmp_path, form):
+    (file,) = write(tmp_path, {"a.py": form(BROKEN)})
+    file.chmod(0o750)
+    assert [each[0] for each in found([file])] == ["hidden-method"]
+    for _ in range(2):
+        assert cli("check", "--fix").code == 0
+        assert file.read_bytes() == form(MENDED)
+    assert [each.name for each in tmp_path.iterdir()] == ["a.py"] and (
+        sys.platform == "win32" or file.stat().st_mode & 0o777 == 0o750
+    )
+
+
+def test_notebooks_with_magics_are_checked_and_fixed(cli, tmp_path):
+    def cells(source):
+        first, second = source.split("if ready:\n")
+        magics = "%matplotlib inline\n!pip install a \\\n  b\nfiles = !ls\ntorch?\n"
+        return notebook(magics + first, "%%bash\necho 'a", f"%%time\nif ready:\n    !ls\n{second.rstrip()}")
+
+    (file,) = write(tmp_path, {"a.ipynb": cells(BROKEN)})
+    run = cli("check", "--json", "report.json")
+    assert (run.code, run.lines, run.report["findings"][0]["location"]["cell"]) == (1, [4, 8], 4)
+    assert "a.ipynb:cell 4:4" in run.stdout
+    assert cli("check", "--fix").code == 0 and file.read_bytes() == cells(MENDED)
+
+
+def test_diff_shows_a_patch_and_unsafe_fixes_wait_to_be_asked(cli, tmp_path):
+    unguarded = (
+        'import torch\ntext = """a\nb"""\n\nfor x in torch.utils.data.DataLoader(data, num_workers=2):\n\tprint(x)\n'
+    )
+    write(tmp_path, {"a.py": BROKEN, "b.py": unguarded})
+    run = cli("check", "--diff")
+    assert run.code == 1 and run.stdout.startswith("--- a/a.py\n+++ b/a.py\n") and "b.py" not in run.stdout
+    assert (tmp_path / "a.py").read_text("utf-8") == BROKEN
+    assert cli("check", "--fix").code == 1 and cli("check", "--fix", "--unsafe-fixes").code == 0
+    assert (
+        (tmp_path / "b.py")
+        .read_text()
+        .startswith('import torch\nif __name__ == "__main__":\n\ttext = """a\nb"""\n\n\tfor')
+    )
+
+
+def test_a_finding_of_run_shows_the_same_edit(rehearse):
+    run = rehearse("import torch\nx = torch.ones(2).cuda()\nx.numpy()")
+    assert run.report["findings"][0]["diff"] == "-x.numpy()\n+x.cpu().numpy()\n" and "+x.cpu().numpy()" in run.stderr
+
+
+def test_gitignore_and_environments_are_passed_over(cli, tmp_path):
+    names = ["a.py", "build/b.py", "src/old_c.py", "src/old_kept.py", "env/d.py"]
+    write(
+        tmp_path,
+        {
+            **dict.fromkeys(names, BROKEN),
+            ".gitignore": "build/\nold_*",
+            "src/.gitignore": "!*kept.py",
+            "env/pyvenv.cfg": "",
+        },
+    )
+    reported = [
+        each["location"]["file"]
+        for each in json.loads(cli("check", "--format", "json", ".", "build/b.py").stdout)["findings"]
+    ]
+    assert [Path(each).as_posix() for each in reported] == ["a.py", "build/b.py", "src/old_kept.py"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.py", b"def f(:", "syntax error at line 1"),
+        ("a.py", b"x = 1\n" * 400_000, "larger than 2 MiB"),
+        ("a.py", b"x = " + b"(" * 500 + b")" * 500, "nested"),
+        ("a.py", b"x = 1" + b" + 1" * 200_000, "nested too deeply"),
+        ("a.py", b"x = '\xff'", "encoding"),
+        ("a.py", "x = 1".encode("utf-16"), "UTF-16"),
+        ("a.ipynb", b"{", "not valid JSON"),
+        ("a.ipynb", b"[]", "not a notebook"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_file_that_cannot_be_read_is_named_and_the_result_is_not_clean(cli, tmp_path, name, content, reason):
+    write(tmp_path, {name: content, "fine.py": "x = 1"})
+    run = cli("check")
+    assert run.code == 3 and f"{name} was skipped" in run.stdout and reason in run.stdout, run.stdout
+
+
+def test_sarif_is_valid_and_annotations_are_escaped(cli, tmp_path):
+    write(tmp_path, {"a b,c.py": BROKEN, "n.ipynb": notebook(BROKEN), "bad.py": "("})
+    document = json.loads(cli("check", "--format", "sarif").stdout)
+    jsonschema.validate(document, json.loads(gzip.decompress((TESTS / "schemas/sarif-2.1.0.json.gz").read_bytes())))
+    place = document["runs"][0]["results"][0]["locations"][0]["physicalLocation"]
+    assert place == {"artifactLocation": {"uri": "a%20b%2Cc.py"}, "region": {"startLine": 5}}
+    lines = cli("check", "--format", "github").stdout.splitlines()
+    assert len(lines) == 3 and lines[0].startswith("::error title=samedevice%3A hidden-method,file=a b%2Cc.py,line=5::")
+
+
+def test_it_never_imports_torch(tmp_path):
+    write(tmp_path, {"a.py": BROKEN})
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "samedevice", "check"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and " torch" not in done.stderr
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_programs_spliced_at_random_never_crash_it_and_stay_valid_when_fixed(tmp_path, seed):
+    draw = random.Random(seed)
+    trees = [ast.parse((case / "broken.py").read_text()) for case in CASES]
+    expressions = [
+        node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call | ast.Subscript | ast.IfExp)
+    ]
+
+    class Splice(ast.NodeTransformer):
+        def visit_Call(self, node):
+            if draw.random() < 0.06:
+                return draw.choice(expressions)
+            node = ast.Call(node.func, node.args[: draw.choice([0, 1, 9, 9, 9, 9, 9, 9])], node.keywords)
+            return self.generic_visit(node)
+
+    for case in CASES:
+        source = ast.unparse(Splice().visit(ast.parse((case / "broken.py").read_text())))
+        mended = fixing.mend(write(tmp_path, {"a.py": source}), (), unsafe=True)
+        assert not mended.problems and not mended.left.skipped, source
+
+
+CURED = """
+    cpu-tensor-in-nccl-broadcast ddp-wraps-cpu-model object-gather-without-set-device sampler-set-epoch-missing
+    default-tensor-type-shuffle-generator dp-module-prefix-in-checkpoint gpu-scalar-into-numpy
+    pack-padded-lengths-on-gpu parameter-moved-after-wrapping plain-attribute-not-buffer tensor-created-in-forward
+    to-result-dropped tokenizer-output-on-cpu generate-called-on-data-parallel last-batch-smaller-than-gpu-count
+    offloaded-model-reports-cpu per-gpu-loss-read-as-scalar perplexity-index-left-on-cpu
+    prepare-ignores-a-tuple-of-tensors workers-without-a-main-guard wrapped-again-by-evaluation-during-training
+    wrapped-again-in-second-training-stage
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [each for each in CASES if each.name in CURED.split()], ids=lambda each: each.name)
+def test_fixes_make_the_case_pass_a_run(cli, tmp_path, case):
+    tomllib = pytest.importorskip("tomllib")
+    from cases.score import launcher
+
+    facts = tomllib.loads((case / "case.toml").read_text())
+    shutil.copy(case / "broken.py", tmp_path / "train.py")
+    assert cli("check", "--fix", "--unsafe-fixes").code == 0
+    spawn = ["--spawn"] * (facts.get("start_method") == "spawn")
+    run = cli(
+        "run",
+        "--gpus",
+        facts["gpus"],
+        *spawn,
+        "--json",
+        "report.json",
+        *launcher(facts, str(facts["gpus"])),
+        "train.py",
+    )
+    run.assert_clean()
+    assert "ok" in run.stdout.split()
