@@ -1,16 +1,21 @@
-"""Set up, then run the linters and the tests. `--fast` leaves out the slow tests; other arguments go to pytest."""
+"""Set up, then run the linters and the tests.
+
+`--fast` leaves out the slow tests and `--all` adds the exhaustive ones. Other arguments go to pytest.
+"""
 
 import sys
 
 from environment import run, set_up
 
 set_up("[dev]")
-selection = [word for given in sys.argv[1:] for word in (["-m", "not slow"] if given == "--fast" else [given])]
+TIERS = {"--fast": "not slow and not exhaustive", "--all": ""}
+tier = next((TIERS[given] for given in sys.argv[1:] if given in TIERS), "not exhaustive")
+selection = ["-m", tier, *(given for given in sys.argv[1:] if given not in TIERS)]
 CHECKS = [
     ["ruff", "check", "."],
     ["ruff", "format", "--check", "."],
     ["mypy"],
     ["lint-imports"],
-    ["pytest", "-q", "-n", "auto", "--maxprocesses", "4", *selection],
+    ["pytest", "-q", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", *selection],
 ]
 sys.exit(any(run(*check) for check in CHECKS))

@@ -40,7 +40,7 @@ def compare(rehearse, variant):
     return run, {row["name"]: row for row in run.report["comparison"]["rows"]}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_same_global_batch_gives_the_same_result(rehearse):
     run, rows = compare(rehearse, "same")
     run.assert_clean()

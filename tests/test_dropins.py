@@ -31,9 +31,16 @@ def test_the_same_checks_hold_without_a_gpu(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.exhaustive), 3])
 def test_accelerator(cli, ranks):
     run = cli("run", "--json", "report.json", *torchrun(ranks), JOBS / "accelerator.py")
+    run.assert_clean()
+    assert run.stdout == "ok\n"
+
+
+@pytest.mark.slow
+def test_the_job_that_is_also_run_on_cudas_host_code(cli):
+    run = cli("run", "--json", "report.json", JOBS / "drop_ins_without_values.py")
     run.assert_clean()
     assert run.stdout == "ok\n"
 

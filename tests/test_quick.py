@@ -21,7 +21,7 @@ def step(x=1.0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("style", STYLES)
 def test_a_long_job_is_caught_late_and_its_twin_is_clean(cli, style, ranks):
     def rehearse(*fault):
@@ -138,7 +138,7 @@ def test_trainer_resumes_in_a_second_run(cli, tmp_path):
 
 
 @posix_only
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_long_run_shows_progress_on_a_terminal_and_suggests_quick(tmp_path):
     (tmp_path / "train.py").write_text(TRAINS + "while True:\n    step()")
     ours, theirs = os.openpty()

@@ -1,6 +1,5 @@
 """Jobs of several processes: correct ones, hangs, and ranks that die."""
 
-import os
 import socket
 import time
 from pathlib import Path
@@ -66,7 +65,7 @@ def test_strategies_reach_the_weights_of_one_process(cli, ranks, names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("framework", ["accelerate", "trainer", "lightning", "fabric"])
 def test_frameworks_are_clean(cli, framework, strategy):
     launcher = {"accelerate": accelerate_launch(), "trainer": torchrun(2)}.get(framework, [])
@@ -223,7 +222,7 @@ def test_a_dead_rank_is_no_hang_when_no_launcher_notices(rehearse, tmp_path, end
     assert words in run.stderr.splitlines()[-3]
 
 
-@pytest.mark.skipif(not os.environ.get("SAMEDEVICE_SOAK"), reason="takes minutes: set SAMEDEVICE_SOAK=1")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("turn", range(30))
 def test_no_flake_at_exit(cli, turn):
     cli("run", "--json", "report.json", *torchrun(2), JOBS / "strategies.py", "ddp").assert_clean()

@@ -34,14 +34,19 @@ def test_every_rule_has_a_page_with_the_fixed_headings():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", rules.names())
-def test_example_and_cure(name, rehearse):
-    (command, *words), broken, diff = parts(name)
+def test_example_draws_its_rule(name, rehearse):
+    (command, *words), broken, _ = parts(name)
     run = rehearse(broken, *words, command=command)
-    print(run.stderr[run.stderr.find(f"[{name}]") - 5 :])
     if rules.get(name).severity == "note":
         assert run.code == 0 and name in run.notes, run.stderr
     else:
         assert (run.code, run.rules) == (1, [name]), run.stderr
-    cured = rehearse(apply(diff, broken), *words, command=command)
-    cured.assert_clean()
-    assert name not in cured.notes
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", rules.names())
+def test_cure_is_clean(name, rehearse):
+    (command, *words), broken, diff = parts(name)
+    run = rehearse(apply(diff, broken), *words, command=command)
+    run.assert_clean()
+    assert name not in run.notes

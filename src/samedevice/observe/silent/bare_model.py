@@ -28,7 +28,14 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 _checked: weakref.WeakKeyDictionary[nn.Module, set[tuple[bool, bool]]] = weakref.WeakKeyDictionary()
 _skewed: dict[int, tuple[weakref.ref[Tensor], ParallelResult]] = {}  # vectors of means, until someone averages them
 _MAX_CHECKS = 8
+_THREADS_END_S = 0.3
 _checks = 0
+
+
+def _threads() -> int:
+    import psutil
+
+    return psutil.Process().num_threads()
 
 
 def _tensors(output: Any) -> dict[str, Tensor]:
@@ -107,12 +114,16 @@ def _on_model(module: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | No
         return None
     _checked[module].add(kind)
     _checks += 1
-    return functools.partial(_check, module, args, kwargs, time.monotonic())
+    return functools.partial(_check, module, args, kwargs, time.monotonic(), _threads())
 
 
-def _check(wrapper: Any, args: Any, kwargs: Any, started: float, output: Any) -> None:
+def _check(wrapper: Any, args: Any, kwargs: Any, started: float, threads: int, output: Any) -> None:
     facts = ParallelResult(user_site(), data_parallel.wrapped_at(wrapper), "", 0.0)
     patience = 10 + 10 * (time.monotonic() - started)
+    # A replica's thread holds the BLAS library's lock as it ends, after join() has returned.
+    deadline = time.monotonic() + _THREADS_END_S
+    while _threads() > threads and time.monotonic() < deadline:
+        time.sleep(0.001)
     found = system.in_a_fork(functools.partial(_compare, wrapper, args, kwargs, facts), patience)
     if found is None:
         log.unchecked("whether DataParallel's result equals the bare model's")
