@@ -83,6 +83,8 @@ def scalars_and_lengths_that_differ():
     everyone = list(range(ranks))
     assert gather(rank).tolist() == gather(torch.tensor(rank)).tolist() == gather(np.int64(rank)).tolist() == everyone
     assert gather(torch.full((rank,), rank)).tolist() == [n for n in everyone for _ in range(n)]
+    assert gather([f"{rank}" * 5000]) == [f"{n}" * 5000 for n in everyone]
+    assert gather(torch.ones(9000 * rank + 1, dtype=torch.bool)).sum() == 9000 * sum(everyone) + ranks
     assert gather(["a"] * rank) == ["a"] * sum(everyone)
     assert [n for batch in accelerator.prepare(DataLoader(range(5))) for n in gather(batch.item()).tolist()] == [
         *range(5)

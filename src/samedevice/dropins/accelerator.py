@@ -17,6 +17,7 @@ from torch import nn
 
 from samedevice.dropins import gathering, wrappers
 from samedevice.dropins.containers import PLAIN, leaves, map_leaves
+from samedevice.dropins.exchange import Exchange
 from samedevice.dropins.moving import moves_itself, to_device
 from samedevice.dropins.registry import WeakList
 
@@ -52,6 +53,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _results(self) -> weakref.WeakKeyDictionary[Any, weakref.ref[Any]]:
         """What prepare() made of each object, and of each of its own results."""
         return weakref.WeakKeyDictionary()
+
+    @functools.cached_property
+    def _exchange(self) -> Exchange:
+        return Exchange(self.device)
 
     def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
         """Also moves tensors, looks inside containers, and returns the same result when called again."""
@@ -130,7 +135,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """
         if self.num_processes == 1:
             return gathering.join([input_data], gathering.everything, pad_index, use_gather_object)
-        parts = gathering.from_every_rank(input_data, self.device)
+        parts = self._exchange(input_data)
         return gathering.join(parts, self._real_samples(), pad_index, use_gather_object)
 
     def _real_samples(self) -> gathering.Selection:

@@ -1,4 +1,4 @@
-"""Collects every rank's results, and leaves out the samples that were added to even out the batches."""
+"""Joins every rank's results, and leaves out the samples that were added to even out the batches."""
 
 from __future__ import annotations
 
@@ -8,53 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.utils import gather, gather_object
 from torch import Tensor
 
-from samedevice.dropins.containers import leaves, map_leaves, members, rebuilt
+from samedevice.dropins.containers import leaves, members, rebuilt
 from samedevice.dropins.merging import pad_alike
 
 # From each rank's number of rows to the (rank, start, stop) of the pieces that make up the result.
 Selection = Callable[[list[int]], list[tuple[int, int, int]]]
-
-
-class _Slot:
-    """Stands for a tensor while the rest of a result travels by pickle."""
-
-    __slots__ = ("dtype", "on_host", "shape", "start", "stop")
-
-    def __init__(self, tensor: Tensor, start: int) -> None:
-        self.shape, self.dtype, self.on_host = tuple(tensor.shape), tensor.dtype, tensor.device.type == "cpu"
-        self.start, self.stop = start, start + tensor.nbytes
-
-
-def from_every_rank(data: Any, device: torch.device) -> list[Any]:
-    """The tensors go in one buffer, so ranks whose results differ in form still make the same collectives."""
-    chunks: list[Tensor] = []
-
-    def take(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        slot = _Slot(leaf, sum(map(len, chunks)))
-        chunks.append(leaf.new_empty(leaf.numel(), device=device).copy_(leaf.detach().reshape(-1)).view(torch.uint8))
-        return slot
-
-    outline = map_leaves(take, data)
-    size = sum(map(len, chunks))
-    outlines, sizes = zip(*gather_object([(outline, size)]), strict=True)
-    padding = torch.zeros(max(*sizes, 1) - size, dtype=torch.uint8, device=device)
-    buffers = gather(torch.cat([*chunks, padding])).view(len(sizes), -1)
-
-    def restore(buffer: Tensor, leaf: Any) -> Any:
-        if not isinstance(leaf, _Slot):
-            return leaf
-        tensor = buffer[leaf.start : leaf.stop].clone().view(leaf.dtype).view(leaf.shape)
-        return tensor.cpu() if leaf.on_host else tensor
-
-    return [
-        map_leaves(lambda leaf, buffer=buffer: restore(buffer, leaf), outline)  # type: ignore[misc]
-        for outline, buffer in zip(outlines, buffers, strict=True)
-    ]
 
 
 def everything(rows: list[int]) -> list[tuple[int, int, int]]:

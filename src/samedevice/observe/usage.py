@@ -38,7 +38,7 @@ def _add_point() -> None:
     global _next_point
     now = time.monotonic()
     _next_point = now + (now - _started) / _POINTS
-    for pool in pools:
+    for pool in pools[: machine.installed]:
         if pool.used:
             _timeline.extend((time.time(), machine.visible()[pool.gpu], size) for size in (pool.recent, pool.held))
             pool.recent = pool.held

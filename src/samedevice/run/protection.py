@@ -1,4 +1,4 @@
-"""The command's side of leaving files alone. Run as a module, it is the guardian that outlives a killed command."""
+"""The command's side of leaving files alone. A guardian process finishes the work if the command is killed."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ from samedevice.run import environment, processes
 
 if TYPE_CHECKING:
     from samedevice.report.model import Files
+
+
+# It imports nothing until the command has gone, which closes its stdin.
+_GUARDIAN = f"import sys; told = sys.stdin.buffer.read(); from {__name__} import guard; guard(sys.argv[1], told)"
 
 
 def restore(own: Path | None = None) -> Files:
@@ -47,7 +51,7 @@ class Protection:
         variables = {name: value for name, value in os.environ.items() if name != environment.FOLDER}
         # It holds the lock too, so that no other rehearsal restores while this one's processes may still write.
         self.guardian = subprocess.Popen(
-            [sys.executable, "-m", __name__, self.run],
+            [sys.executable, "-c", _GUARDIAN, self.run],
             cwd=base,
             env={**variables, home.VARIABLE: str(base)},
             stdin=subprocess.PIPE,
@@ -82,14 +86,9 @@ class Protection:
         return files
 
 
-def _guard(run: Path) -> None:
-    folders = sys.stdin.buffer.read().split(b"\0")[:-1]  # returns when the command has gone
-    for events in map(os.fsdecode, folders):
+def guard(run: str, event_folders: bytes) -> None:
+    for events in map(os.fsdecode, event_folders.split(b"\0")[:-1]):
         processes.end_all(Path(events), gently=False)
         shutil.rmtree(events, ignore_errors=True)
-    os.utime(run / "alive")
-    restore(run)
-
-
-if __name__ == "__main__":
-    _guard(Path(sys.argv[1]))
+    os.utime(Path(run, "alive"))
+    restore(Path(run))

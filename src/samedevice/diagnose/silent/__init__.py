@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
+from types import ModuleType
 
 from samedevice.events.job import Job
 from samedevice.report.model import Finding
@@ -25,6 +26,10 @@ RULES = [
 ]
 
 
+def rules() -> list[ModuleType]:
+    return [importlib.import_module(f"{__name__}.{name.replace('-', '_')}") for name in RULES]
+
+
 def explain(job: Job) -> Iterator[Finding]:
-    for name in RULES:
-        yield from importlib.import_module(f"{__name__}.{name.replace('-', '_')}").explain(job)
+    for rule in rules():
+        yield from rule.explain(job)
