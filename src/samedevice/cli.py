@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from samedevice import __version__, rules
 from samedevice.cards import CARDS
 from samedevice.files import home
-from samedevice.report.model import Report
 from samedevice.run import command, protection, session, settings
 from samedevice.run.command import UsageError
+
+if TYPE_CHECKING:
+    from samedevice.report.model import Report
 
 _EXIT_CODES = {"clean": 0, "findings": 1, "inconclusive": 3}
 _FILE = click.Path(path_type=Path)
@@ -208,3 +211,5 @@ def main() -> None:
         traceback.print_exc()
         click.echo("samedevice itself failed; this is our bug, so please report it.", err=True)
         sys.exit(_EXIT_CODES["inconclusive"])
+    finally:
+        gc.freeze()  # or else the interpreter spends its exit on collecting

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -62,7 +63,9 @@ def _emulate(torch: Any, gpus: int, card: Card) -> None:
     if release < environment.OLDEST_TORCH:
         oldest = ".".join(map(str, environment.OLDEST_TORCH))
         _give_up(f"torch {version} is too old: samedevice needs {oldest} or newer.")
+    was_collecting = gc.isenabled()
     try:
+        gc.disable()  # our imports would set off a collection over all of torch's objects
         from samedevice import observe, virtual
         from samedevice.observe import crash, silent, usage
 
@@ -74,6 +77,9 @@ def _emulate(torch: Any, gpus: int, card: Card) -> None:
             trace.install(int(seed))
     except (AttributeError, ImportError, KeyError) as error:
         _give_up(f"torch {version} is not supported: its internals are not as samedevice expects ({error}).")
+    finally:
+        if was_collecting:
+            gc.enable()
     exits.describe, exits.before_exit = crash.describe, [usage.send, silent.send, virtual.distributed.leave]
     log.emit(TorchLoaded(version))
     if release not in environment.TESTED_TORCH:

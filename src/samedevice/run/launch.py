@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -69,11 +70,6 @@ def _runs_in_background(job: Job, folder: Path) -> bool:
     return bool(left & trainers if trainers else left)
 
 
-def _pause(child: subprocess.Popen[bytes], seconds: float) -> None:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(seconds)
-
-
 def _supervise(
     child: subprocess.Popen[bytes],
     job: Job,
@@ -83,15 +79,17 @@ def _supervise(
     protection: Protection | None,
 ) -> None:
     deadlocks, progress = DeadlockWatch(processes.is_running), Progress()
+    waiter = threading.Thread(target=child.wait, daemon=True)  # a wait with a timeout would notice the end late
+    waiter.start()
     while True:
-        _pause(child, _POLL_S)
+        waiter.join(_POLL_S)
         news = reader.new_events()
         job.events += news
         progress.update(job)
         if protection:
             protection.beat()
         if signals:
-            _pause(child, _GRACE_S)
+            waiter.join(_GRACE_S)
             job.stopped = "interrupt"
         elif child.returncode is not None and (child.returncode or not _runs_in_background(job, reader.folder)):
             job.exit_code = child.returncode

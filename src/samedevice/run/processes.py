@@ -6,10 +6,12 @@ import contextlib
 import os
 import time
 from pathlib import Path
-
-import psutil
+from typing import TYPE_CHECKING
 
 from samedevice.run import environment
+
+if TYPE_CHECKING:
+    import psutil  # really imported once the job has started
 
 _GRACE_S = 1.5  # a hung Lightning rank swallows SIGTERM
 
@@ -19,6 +21,8 @@ spared: set[int] = set()  # our own helpers
 
 def belonging_to(folder: Path) -> list[psutil.Process]:
     """Our descendants, and the orphans that inherited this run's folder."""
+    import psutil
+
     ours = psutil.Process()
     found = {child.pid: child for child in ours.children(recursive=True) if child.pid not in spared}
     for process in psutil.process_iter():
@@ -30,6 +34,8 @@ def belonging_to(folder: Path) -> list[psutil.Process]:
 
 
 def is_running(pid: int) -> bool:
+    import psutil
+
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -37,6 +43,8 @@ def is_running(pid: int) -> bool:
 
 
 def end_all(folder: Path, gently: bool = True) -> None:
+    import psutil
+
     for stop in (psutil.Process.terminate,) * gently + (psutil.Process.kill,) * 3:
         left = belonging_to(folder)
         if not left:

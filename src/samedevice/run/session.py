@@ -37,10 +37,10 @@ def protecting(settings: Settings, files: list[Files]) -> Iterator[Protection | 
 
 def once(command: list[str], settings: Settings, protection: Protection | None, signals: list[int]) -> Report:
     with launch.rehearsal(command, settings, protection, signals) as job:
-        from samedevice.diagnose import (
-            diagnose,  # while the job starts, so that it adds nothing to its time
-            silent,
-        )
+        # Imported while the job starts, so that they add nothing to its time.
+        import psutil  # noqa: F401
+
+        from samedevice.diagnose import diagnose, silent
         from samedevice.files import restore  # noqa: F401
         from samedevice.report import html_view, json_view, terminal  # noqa: F401
 
