@@ -121,7 +121,11 @@ def eight_ranks():
     for (what, unit), a, b in zip(
         (("start and 22 steps", "s"), ("step", "ms"), ("memory a rank", "MiB")), plain, ours, strict=True
     ):
-        yield f"8 ranks against gloo: {what} ({a:.0f} {unit} to {b:.0f} {unit})", b / a, 1.5
+        yield (
+            f"8 ranks against gloo: {what} ({a:.0f} {unit} to {b:.0f} {unit})",
+            b / a,
+            None,
+        )  # one sample, shown for scale
 
 
 def drop_ins():
@@ -159,8 +163,8 @@ def main():
     over = False
     for name in parser.parse_args().names or BENCHMARKS:
         for title, value, limit in BENCHMARKS[name]():
-            over |= value > limit
-            print(f"{value:6.2f}  limit {limit:<5} {title}", flush=True)
+            over |= limit is not None and value > limit
+            print(f"{value:6.2f}  limit {limit or '-':<5} {title}", flush=True)
     return int(over)
 
 

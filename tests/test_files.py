@@ -164,6 +164,13 @@ def test_any_sequence_of_operations_is_undone(rehearse, tmp_path, before, seed):
     assert state(tmp_path) == before
 
 
+@posix_only
+def test_output_that_the_shell_redirects_stays(tmp_path):
+    (tmp_path / "train.py").write_text("open('/dev/stdout', 'a').write('result')")
+    subprocess.run("samedevice run train.py > out.txt", shell=True, cwd=tmp_path, stderr=subprocess.DEVNULL)
+    assert (tmp_path / "out.txt").read_text() == "result"
+
+
 def test_download_caches_shared_paths_and_keep_files(rehearse, tmp_path):
     (tmp_path / "pyproject.toml").write_text('[tool.samedevice]\nshared = ["data"]\n')
     names = ["hf/hub/blob", "data/mnist", "hf/datasets/mapped.arrow", "out/model"]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import bisect
+import contextlib
 import functools
 import io
 import itertools
 import re
+import sys
 import tokenize
 import warnings
 from pathlib import Path
@@ -18,6 +20,7 @@ from samedevice.report.model import Place
 from samedevice.report.source import short_path
 
 MAX_BYTES, MAX_NOTEBOOK_BYTES = 2 * 2**20, 100 * 2**20
+_CHAINING, _SAFE_DEPTH = "+-*/%@&|^<>.([", 3000
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # str.splitlines also breaks at form feeds
 
 
@@ -52,6 +55,9 @@ class Source:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
+                if sys.version_info < (3, 11) and max(map(self.text.count, _CHAINING)) > _SAFE_DEPTH:
+                    with contextlib.suppress(SyntaxError):  # there ast.parse crashes on a deep tree, and compile raises
+                        compile(self.text, "", "exec", dont_inherit=True)
                 return ast.parse(self.text)
         except SyntaxError as error:
             cell, line = self._in_cell(error.lineno or 1)

@@ -89,7 +89,10 @@ class Guard:
         return path not in self._shared and not self._shared.leads_to_one(path)
 
     def _open(self, given: Any, mode: str | None, flags: int) -> None:
-        if not flags & _WRITING or isinstance(given, int) or os.fsdecode(given).startswith(self._events):
+        if not flags & _WRITING or isinstance(given, int):
+            return
+        # /dev/stdout leads to whatever file the shell was told to fill.
+        if os.fsdecode(given).startswith((self._events, "/dev/std", "/dev/fd/", "/proc/")):
             return
         path = _absolute(given, follow=True)
         if path is not None and not os.path.isdir(path):
