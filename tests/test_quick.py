@@ -62,6 +62,13 @@ assert len(turns(range(40), evaluate)) == 40
 assert len(turns(range(1000), list)) == 1000
 assert [n for n in range(100) if n % 50 == 0] == [0, 50] and "%d" % 3 == "3"
 
+stopped = False
+for epoch in range(100):
+    step(), step()
+    if stopped := epoch in (7, 8):
+        break
+assert stopped
+
 layers, x = [torch.nn.Linear(1, 1).cuda() for _ in range(60)], torch.ones(1, 1).cuda()
 used = 0
 for layer in layers:

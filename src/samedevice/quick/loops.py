@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from samedevice.quick import plan
 Where = tuple[str, int, int]  # file, line and column
 
 _FIRST_TURNS = 3
+_TURNS_TO_STOP_EARLY = 10  # early stopping, on which ranks often disagree, needs turns to come about
 _FIRST_STEPS = 5  # so that `step % n` has its turn, whether the count starts at 0 or at 1
 _WHOLE_RANGE, _WHOLE_LIST = 6, 12  # a short list is more likely one of stages than of batches
 _WHOLE_EVALUATION = 50
@@ -34,7 +36,7 @@ def numbering(where: Where, function: Any) -> Any:
     return _Numbered if function is enumerate else function
 
 
-def turns(where: Where, owner: Any, source: Any) -> Any:
+def turns(where: Where, owner: Any, source: Any, can_break: bool) -> Any:
     numbered = source if type(source) is _Numbered else None
     items = numbered.iterable if numbered else source
     inner = _without_progress_bar(items)
@@ -42,7 +44,7 @@ def turns(where: Where, owner: Any, source: Any) -> Any:
     whole = _WHOLE_RANGE if isinstance(inner, range) else _WHOLE_LIST
     if activity.thread.inside_model or (length is not None and (length <= whole or _is_cut_already(inner))):
         return enumerate(items, numbered.start) if numbered else items
-    pairs = _Loop(where, owner).run(items, length)
+    pairs = _Loop(where, owner, can_break).run(items, length)
     return ((numbered.start + index, item) if numbered else item for index, item in pairs)
 
 
@@ -81,7 +83,8 @@ def _length(items: Any) -> int | None:
 
 
 class _Loop:
-    def __init__(self, where: Where, owner: Any) -> None:
+    def __init__(self, where: Where, owner: Any, can_break: bool = False) -> None:
+        self._can_break = can_break
         self._site = Site(*where[:2])
         self._in_module = isinstance(owner, _torch_class("torch.nn.Module"))
         self._start = activity.counts()
@@ -129,6 +132,7 @@ class _Loop:
         if length is not None:
             accumulates = not done.steps and length <= _MAX_MICRO_BATCHES
             enough = accumulates or done.steps >= _FIRST_STEPS or turn >= _MAX_TURNS
+            enough &= turn >= _TURNS_TO_STOP_EARLY or not self._can_break
         else:  # later than conditions.reached, so that the program's own way out comes first
             enough = done.steps >= plan.STEPS + 4 or max(done.backwards, turn) >= _MAX_BACKWARDS
         if log.rank is None:
@@ -149,6 +153,8 @@ class _Loop:
         reachable = _is_indexable(inner := _without_progress_bar(source))
         what = f"its first {done} turns{' and its last' * reachable}, of {length:,}"
         plan.taken("loop", self._site, f"this loop ran {what}", length)
+        if self._can_break:
+            log.unchecked(f"leaving the loop at {os.path.basename(self._site.file)}:{self._site.line} early")
         if reachable:
             yield length - 1, inner[length - 1]
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterable
 from typing import Any
 
 HELPERS = "__samedevice_quick__"
@@ -29,6 +30,12 @@ def _ends_the_work(statement: ast.stmt) -> bool:
         return isinstance(statement.value, ast.Constant) and isinstance(statement.value.value, bool)
     exits = isinstance(statement, ast.Expr) and ast.unparse(statement).partition("(")[0].endswith("exit")
     return exits or isinstance(statement, ast.Break | ast.Return)
+
+
+def _can_break(nodes: Iterable[ast.AST]) -> bool:
+    """Whether a loop's body can leave that loop. An inner loop's break is its own."""
+    inner = (node for node in nodes if not isinstance(node, ast.For | ast.While | ast.FunctionDef | ast.expr))
+    return any(isinstance(node, ast.Break | ast.Return) or _can_break(ast.iter_child_nodes(node)) for node in inner)
 
 
 def _is_modulo(node: ast.AST) -> bool:
@@ -74,7 +81,7 @@ class Rewriter(ast.NodeTransformer):
             source: Any = node.iter
             if isinstance(source, ast.Call) and ast.unparse(source.func) == "enumerate":
                 source.func = self._call("numbering", source, source.func)
-            node.iter = self._call("turns", node, self._self(), source)
+            node.iter = self._call("turns", node, self._self(), source, ast.Constant(_can_break(node.body)))
         return node
 
     def visit_While(self, node: ast.While) -> Any:
