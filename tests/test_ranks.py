@@ -42,7 +42,8 @@ def accelerate_launch():
 
 
 def test_nccl_accepts_and_refuses_and_a_slow_rank_is_no_hang(cli):
-    run = cli("run", "--json", "report.json", *torchrun(3), JOBS / "nccl.py")
+    # It sends GPU tensors as objects, and gathers onto GPU 0, on purpose.
+    run = cli("run", "--ignore", "memory-on-other-gpu", "--json", "report.json", *torchrun(3), JOBS / "nccl.py")
     run.assert_clean()
     assert (run.stdout, run.report["covered"]["processes"], run.report["unchecked"]) == ("ok\n", 3, [])
 

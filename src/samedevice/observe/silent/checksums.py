@@ -15,12 +15,13 @@ _ITEMS, _DEPTH = 16, 5
 
 
 def is_plain(tensor: Tensor) -> bool:
-    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not torch._C._functorch.is_functorch_wrapped_tensor(
-        tensor
-    )
-    return (
-        ordinary and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-    )
+    """Whether its values can simply be read."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    # FSDP frees a weight's storage and keeps its shape. Reading it then would crash the process.
+    return not tensor.numel() or tensor.untyped_storage().nbytes() > 0
 
 
 def columns(batch: Any) -> Iterator[Any]:

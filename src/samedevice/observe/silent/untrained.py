@@ -68,7 +68,13 @@ def _suspect(weight: Tensor, name: str) -> _Suspect:
 
 def _backward(original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     global _graphs
-    if _graphs < _GRAPHS and _optimizers and kwargs.get("accumulate_grad") and not in_backward():
+    if (
+        _graphs < _GRAPHS
+        and _optimizers
+        and "sharded" not in marks
+        and kwargs.get("accumulate_grad")
+        and not in_backward()
+    ):
         _graphs += 1
         with modes_off():
             known = _optimized().keys() | _suspects.keys()
@@ -88,7 +94,7 @@ def _review(optimizer: torch.optim.Optimizer | None = None, *_: Any) -> None:
         # An optimizer that holds weights which no model uses was built before they were replaced.
         stale = [each.shape for each in optimized.values() if each.grad is None and id(each) not in names]
         for key, suspect in list(_suspects.items()):
-            if (weight := suspect.weight()) is None:
+            if (weight := suspect.weight()) is None or not checksums.is_plain(weight):
                 continue
             if key in optimized or checksums.of_weight(weight) != suspect.checksum or not weight.requires_grad:
                 del _suspects[key]
