@@ -195,7 +195,8 @@ def test_a_signal_gives_a_report_and_leaves_nothing(tmp_path, send):
         (["run", "--timeout", "0", "x.py"], "above 0"),
         (["run", "--ignore", "double-warp", "x.py"], "did you mean 'double-wrap'?"),
         (["run", "--json", "no/where.json", "x.py"], "a folder that exists"),
-        (["explain", "../../cli"], "there is no rule"),
+        (["explain", "no-such-rule"], "there is no rule"),
+        (["explain", "../../cli"], "Cannot read '../../cli'"),
     ],
 )
 def test_wrong_usage_gets_one_sentence(cli, words, sentence):

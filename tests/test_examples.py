@@ -46,7 +46,9 @@ def save_tiny_model(name, folder):
     kind(config).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "seq2seq")) for name in FAULTS]
+)
 def test_the_stock_version_is_explained_and_the_drop_in_version_agrees_on_any_count(name, cli, tmp_path):
     options = ["--no-dropout"]
     if not os.environ.get("SAMEDEVICE_REAL_MODELS"):

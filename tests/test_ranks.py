@@ -80,7 +80,14 @@ def test_frameworks_are_clean(cli, framework, strategy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["test_script", "test_ops", "test_sync", "test_distributed_data_loop"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "test_script",
+        "test_ops",
+        *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("test_sync", "test_distributed_data_loop")),
+    ],
+)
 def test_accelerates_own_multi_gpu_tests(cli, name):
     run = cli("run", "--json", "report.json", *accelerate_launch(), "-m", f"accelerate.test_utils.scripts.{name}")
     run.assert_clean()

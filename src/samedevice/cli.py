@@ -91,7 +91,8 @@ def run(words: tuple[str, ...], json_file: Path | None, html_file: Path | None, 
     if not words:
         raise UsageError("Name the job to run, as in `samedevice run train.py`.")
     _check_writable(json=json_file, html=html_file)
-    report = session.rehearse(command.resolve(words), settings.load(Path.cwd(), **flags))
+    chosen = settings.load(Path.cwd(), **flags)
+    report = session.rehearse(command.resolve(words), chosen)
     if report.verdict == "findings":
         from samedevice.check import reporting
 
