@@ -32,13 +32,8 @@ def test_every_rule_has_a_page_with_the_fixed_headings():
         assert headings == [f"{name} ({rules.get(name).severity})", "Why it matters", "Example", "Use instead"]
 
 
-def tiered(name):
-    """Those of several ranks take the longest, and test_ranks.py and test_silent.py draw most of them too."""
-    return pytest.param(name, marks=[pytest.mark.exhaustive] * (name in silent.RULES or "torchrun" in parts(name)[0]))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [tiered(name) for name in rules.names()])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", rules.names())
 def test_example_draws_its_rule(name, rehearse):
     (command, *words), broken, _ = parts(name)
     run = rehearse(broken, *words, command=command)
