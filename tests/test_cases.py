@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from cases.score import launcher, tomllib
 
-tomllib = pytest.importorskip("tomllib")  # which score.py needs
 SCORE = Path(__file__).with_name("cases") / "score.py"
 CASES = sorted(file.parent for file in SCORE.parent.rglob("case.toml"))
 
@@ -26,8 +26,6 @@ def test_case_is_reproduced_explained_and_cured(case):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_quick_hides_no_fault_and_adds_none(case, cli, tmp_path):
-    from cases.score import launcher
-
     facts = tomllib.loads((case / "case.toml").read_text())
     options = ["--quick", "--gpus", facts["gpus"], *["--spawn"] * (facts.get("start_method") == "spawn")]
     for script, code in (("broken.py", 1), ("fixed.py", 0)):

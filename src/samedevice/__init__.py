@@ -1,4 +1,7 @@
-"""Rehearse PyTorch jobs on virtual GPUs, and run them on real ones without the usual traps."""
+"""Rehearse PyTorch jobs on virtual GPUs, and run them on real ones without the usual traps.
+
+PYTEST_DONT_REWRITE, since a process that attaches has imported this before pytest looks at its plugins.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +9,42 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from samedevice.api import Rehearsal, virtual_gpus
     from samedevice.dropins.accelerator import Accelerator as Accelerator
     from samedevice.dropins.data_parallel import DataParallel
     from samedevice.dropins.loader import DataLoader
     from samedevice.dropins.moving import to_device
     from samedevice.dropins.wrappers import unwrap
+    from samedevice.report.model import Finding, Place, Report
 
 __version__ = "0.1.0"
-__all__ = ["DataLoader", "DataParallel", "to_device", "unwrap"]  # Accelerator needs an extra, which `*` must not
+# Accelerator needs an extra, which `*` must not.
+__all__ = [
+    "DataLoader",
+    "DataParallel",
+    "Finding",
+    "Place",
+    "Rehearsal",
+    "Report",
+    "to_device",
+    "unwrap",
+    "virtual_gpus",
+]
 
 # Imported at first use: the command itself never needs torch.
 _HOMES = {
     "Accelerator": "dropins.accelerator",
     "DataLoader": "dropins.loader",
     "DataParallel": "dropins.data_parallel",
+    "Finding": "report.model",
+    "Place": "report.model",
+    "Rehearsal": "api",
+    "Report": "report.model",
+    "load_ipython_extension": "notebook",
     "to_device": "dropins.moving",
+    "unload_ipython_extension": "notebook",
     "unwrap": "dropins.wrappers",
+    "virtual_gpus": "api",
 }
 
 

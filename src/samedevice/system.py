@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import selectors
@@ -75,6 +76,13 @@ def describe_exit(code: int) -> str:
     if code < 0 and not WINDOWS:
         return f"was killed by {signal.Signals(-code).name}"
     return f"exited with status {code}"
+
+
+@functools.cache
+def after_fork(step: Callable[[], None]) -> None:
+    """Run it in every forked child from now on. Asking again changes nothing."""
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=step)
 
 
 def in_a_fork(function: Callable[[], T], timeout: float) -> T | None:

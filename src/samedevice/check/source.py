@@ -15,7 +15,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from samedevice import notebooks
+from samedevice import ipynb
 from samedevice.report.model import Place
 from samedevice.report.source import short_path
 
@@ -36,7 +36,7 @@ class Source:
             if data is None and path.stat().st_size > limit:
                 raise Unreadable(f"it is larger than {limit // 2**20} MiB")
             self.data = path.read_bytes() if data is None else data
-            self._cells = notebooks.code_cells(self.data) if self.is_notebook else []
+            self._cells = ipynb.code_cells(self.data) if self.is_notebook else []
             self.text = "".join(cell.code for cell in self._cells) if self.is_notebook else self._decode()
         except OSError as error:
             raise Unreadable(error.strerror or str(error)) from error
@@ -117,10 +117,10 @@ class Source:
             end = start + len(cell.code)
             own = [each for each in edits if start <= each[0] < end]
             if own:
-                changed[cell.number] = notebooks.with_magics(_edited(cell.code, own, start))
+                changed[cell.number] = ipynb.with_magics(_edited(cell.code, own, start))
             start = end
         try:
-            return notebooks.with_cells(self.data, changed)
+            return ipynb.with_cells(self.data, changed)
         except ValueError as error:
             raise Unreadable(str(error)) from error
 

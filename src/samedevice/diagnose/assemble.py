@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
 from samedevice import system
 from samedevice.diagnose import balance, coverage, crashes, hangs, limits, shortcuts, silent
 from samedevice.diagnose.hangs import history
 from samedevice.diagnose.hangs.scene import Scene
+from samedevice.diagnose.phrases import place
 from samedevice.events.job import Job
-from samedevice.events.records import Attached, CannotEmulate, Crash, TorchLoaded, Unchecked
+from samedevice.events.records import (
+    Attached,
+    CannotEmulate,
+    Caution,
+    Crash,
+    Deadlocked,
+    Misfit,
+    TorchLoaded,
+    Unchecked,
+)
 from samedevice.report import ignores
 from samedevice.report.model import Failure, Finding, Report
-from samedevice.report.source import short_path
 
 _LONG_S = 60
 _STOPS = ("KeyboardInterrupt", "SignalException")  # how programs and torchrun hear that they are to stop
@@ -28,6 +38,10 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
         report.outcome, report.emulated, report.doubts = "unsupported", False, [refusals[0].reason]
         return report
 
+    report.warnings = list(dict.fromkeys(event.what for event in job.all(Caution)))
+    if ended := job.all(Deadlocked):  # what failed after that is only our doing
+        events = [each for each in job.events if not isinstance(each, Crash) or 0 < each.time < ended[0].time]
+        job = replace(job, events=events, deadlock=ended[0].ranks, vanished=ended[0].vanished)
     _add_crashes(report, job, ignore)
     if job.deadlock:
         _add_hang(report, job, ignore)
@@ -52,6 +66,7 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
             if not ignores.applies(finding, ignore):
                 _merge(report.findings, finding, *finding.ranks)
         report.findings.sort(key=lambda finding: finding.severity == "note")
+    report.doubts += dict.fromkeys(event.reason for event in job.all(Misfit))
     if not job.quick and report.processes and (job.seconds > _LONG_S or job.stopped == "timeout"):
         report.hints.append("--quick shortens loaders and loops, and reaches every phase sooner")
     return report
@@ -72,9 +87,10 @@ def _add_crashes(report: Report, job: Job, ignore: Collection[str]) -> None:
     unexplained, gaps = [], []
     for crash in failed:
         report.outcome = "crashed"
-        file, line = (short_path(crash.location.file), crash.location.line) if crash.location else (None, None)
-        report.failures.append(Failure(crash.type, crash.message, file, line, crash.rank or 0))
-        where = f" at {file}:{line}" if file else ""
+        at = crash.location and place(crash.location, "")
+        file, line, cell = (at.file, at.line, at.cell) if at else (None, None, None)
+        report.failures.append(Failure(crash.type, crash.message, file, line, crash.rank or 0, cell))
+        where = f" at {at.label}" if at else ""
         if gap := limits.explain(crash, where):
             gaps.append(gap)
         elif killed := re.search(r"Signal \d+ \((SIG(?:KILL|SEGV|ABRT))\)|with signal (SIG\w+)", crash.message):
@@ -120,7 +136,7 @@ def _headline(crash: Crash) -> str:
 
 def _merge(findings: list[Finding], finding: Finding, *ranks: int | None) -> None:
     def identity(each: Finding) -> tuple[object, ...]:
-        return each.rule, each.severity, each.location and (each.location.file, each.location.line)
+        return each.rule, each.severity, each.location and each.location.label
 
     twin = next((each for each in findings if identity(each) == identity(finding)), None)
     if twin is None:

@@ -33,9 +33,9 @@ def _gpu(index: int, job: Job, totals: list[Usage]) -> Gpu:
 
 
 def add(report: Report, job: Job) -> None:
-    totals = list({event.pid: event for event in job.all(Usage)}.values())
+    totals = list({(event.pid, event.machine): event for event in job.all(Usage)}.values())
     report.gpus, report.memory = [_gpu(index, job, totals) for index in range(job.gpus)], job.memory
-    report.processes = sum(bool(each.peak_bytes) for each in totals)
+    report.processes = len({each.pid for each in totals if each.peak_bytes})
     report.optimizer_steps = max((each.optimizer_steps for each in totals), default=0)
     reached = {phase for each in totals for phase in each.phases}
     report.phases = [phase for phase in PHASES if phase in reached]

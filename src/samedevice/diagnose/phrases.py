@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from samedevice import ipynb
 from samedevice.diagnose import syntax
 from samedevice.events.records import Crash, TensorFacts
 from samedevice.events.sites import Site
 from samedevice.report.model import Finding, Place
-from samedevice.report.source import short_path
+from samedevice.report.source import is_cell, line_of, short_path
 
 Cause = tuple[Site | None, str]
 _MAX_CAUSES = 3
@@ -27,7 +28,8 @@ _ARGUMENTS = {"self": "input", "mat1": "input", "mat2": "weight", "other": "oper
 
 
 def place(site: Site, note: str) -> Place:
-    return Place(short_path(site.file), site.line, note)
+    file, cell = ipynb.split_name(short_path(site.file))
+    return Place(file, site.line, note, cell, line_of(site.file, site.line) if is_cell(site.file) else "")
 
 
 def places(lines: Iterable[Cause]) -> tuple[Place | None, list[Place]]:

@@ -14,12 +14,16 @@ from samedevice.report.source import text_of
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-@functools.cache
 def _tree(file: str) -> ast.Module:
+    return _parse(text_of(file))
+
+
+@functools.cache
+def _parse(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse(text_of(file))
+            return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
 

@@ -17,9 +17,17 @@ job = 0  # once there is a process group of several ranks: the process id of its
 node = 0
 
 
-def write_to(folder: Path | None) -> None:
+def write_to(folder: Path | None) -> Path | None:
+    """Returns the folder that was in use."""
     global _folder
-    _folder = folder
+    previous, _folder = _folder, folder
+    forget()
+    return previous
+
+
+def forget() -> None:
+    """The next report is to hear again what went unchecked."""
+    _said.clear()
 
 
 def emit(event: Event) -> None:
@@ -27,8 +35,19 @@ def emit(event: Event) -> None:
         return
     event.pid, event.time, event.rank = os.getpid(), time.time(), rank
     event.job, event.node = job, node
+    _append(_folder / f"{event.pid}.events", event)
+
+
+def emit_beside(pid: int, folder: Path, event: Event) -> None:
+    """Add to another process's events, so that everyone who reads those gets this one too."""
+    event.time = time.time()
+    for path in folder.rglob(f"{pid}.events"):
+        _append(path, event)
+
+
+def _append(path: Path, event: Event) -> None:
     # A process that outlives its run has nowhere to report, and must not fail for that.
-    with contextlib.suppress(OSError), open(_folder / f"{event.pid}.events", "ab", buffering=0) as file:
+    with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
         file.write(pickle.dumps(event))
 
 
@@ -40,7 +59,7 @@ def unchecked(what: str) -> None:
 
 
 class Reader:
-    """Reads a run's events as they arrive."""
+    """Reads a run's events as they arrive, with those of the blocks inside it, which have folders inside its own."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -48,9 +67,10 @@ class Reader:
 
     def new_events(self) -> list[Event]:
         events = []
-        for path in self.folder.glob("*.events"):
+        found = (Path(top, name) for top, _, names in os.walk(self.folder) for name in names)
+        for path in (each for each in found if each.suffix == ".events"):
             # The last record may be half written, for now or, if its process was killed, for good.
-            with path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
+            with contextlib.suppress(EOFError, pickle.UnpicklingError, FileNotFoundError), path.open("rb") as file:
                 file.seek(self._offsets.get(path, 0))
                 while True:
                     events.append(pickle.load(file))

@@ -33,6 +33,18 @@ class CannotEmulate(Event):
 
 
 @dataclass
+class Misfit(Event):
+    """The emulator does not fit this version of a library, so a run cannot be called clean."""
+
+    reason: str
+
+
+@dataclass
+class Caution(Event):
+    what: str
+
+
+@dataclass
 class Unchecked(Event):
     what: str
 
@@ -61,6 +73,7 @@ class Usage(Event):
     phases: frozenset[str]
     accounts: dict[int, list[Account]]  # at each GPU's peak, under --memory
     timeline: list[tuple[float, int, int]]  # time, GPU and bytes, since the last event
+    machine: int = 0  # each block of virtual_gpus() has its own, with its own totals
 
 
 class Lane(NamedTuple):
@@ -113,6 +126,14 @@ class Blocked(Event):
 @dataclass
 class Resumed(Event):
     pass
+
+
+@dataclass
+class Deadlocked(Event):
+    """From a watcher inside the program, which has ended the ranks."""
+
+    ranks: list[Blocked]
+    vanished: list[int]
 
 
 @dataclass

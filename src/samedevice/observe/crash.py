@@ -22,7 +22,7 @@ from samedevice.virtual.allocator import ACCOUNTS
 from samedevice.virtual.compat import modes_off
 from samedevice.virtual.errors import refusal_of
 from samedevice.virtual.labels import label_of, tensors_in
-from samedevice.virtual.mode import GpuMode
+from samedevice.virtual.mode import dispatch
 
 INNER = "_samedevice_inner"
 _MAX_OPERANDS = 8
@@ -88,7 +88,7 @@ def _operands(trace: Trace) -> list[torch.Tensor]:
     if trace and function_name(trace[-1][0]) == "torch.nn.parallel.distributed._log_and_throw":
         weights = trace[-1][0].f_locals["self"].__dict__.get("_module_parameters", [])
         return list({label and label.gpu: each for each in weights[::-1] for label in [label_of(each)]}.values())
-    calls = (frame.f_locals for frame, _ in trace if frame.f_code is GpuMode.__torch_function__.__code__)
+    calls = (frame.f_locals for frame, _ in trace if frame.f_code is dispatch.__code__)
     call = next(calls, None)
     return tensors_in([*call["args"], *(call["kwargs"] or {}).values()])[:_MAX_OPERANDS] if call else []
 

@@ -20,11 +20,16 @@ from samedevice.virtual.handlers import Function
 from samedevice.virtual.labels import gpu_of, tensors_in
 from samedevice.virtual.machine import HOST
 
-assignments: dict[tuple[type, str], Site] = {}  # by class, so that copies and replicas share them
+# By class, so that copies and replicas share them.
+_assignments: weakref.WeakKeyDictionary[type, dict[str, Site]] = weakref.WeakKeyDictionary()
 set_in_replicas: dict[str, Site] = {}
 # Each hears of every outermost call of a module, and may return a function that then gets the output.
 on_call: list[Callable[[nn.Module, Any, Any], Callable[[Any], None] | None]] = []
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def assigned_at(owner: Any, attribute: str) -> Site | None:
+    return _assignments.get(type(owner), {}).get(attribute)
 
 
 def parameter_names() -> dict[int, str]:
@@ -109,7 +114,7 @@ def _watch_assignments() -> None:
             if "_is_replica" in vars(module):
                 set_in_replicas[name] = site_of(caller)
             else:
-                assignments[type(module), name] = site_of(caller)
+                _assignments.setdefault(type(module), {})[name] = site_of(caller)
         assign(module, name, value)
 
     supply(nn.Module, __setattr__=__setattr__)

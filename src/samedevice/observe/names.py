@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from samedevice.events.records import TensorFacts
 from samedevice.events.sites import USER, Site, author, site_of
-from samedevice.observe.modules import assignments
+from samedevice.observe.modules import assigned_at
 from samedevice.virtual.labels import slot_of
 
 _MAX_ITEMS = 200  # looked at in one container
@@ -39,7 +39,7 @@ def _in_module(module: nn.Module, path: str, depth: int, stack: set[int]) -> Ite
         yield from _walk(child, f"{path}[{name}]" if name.isdigit() else f"{path}.{name}", depth, stack)
     for name, value in vars(module).items():
         if name not in weights and name not in _MODULE_INTERNALS:
-            assigned = assignments.get((type(module), name))
+            assigned = assigned_at(module, name)
             for found in _walk(value, f"{path}.{name}", depth + 1, stack, into_objects=assigned is not None):
                 holder = "unregistered module" if found.holder else "attribute"
                 yield found._replace(holder=holder, assigned=assigned or found.assigned)

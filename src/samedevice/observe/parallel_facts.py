@@ -110,12 +110,29 @@ def _ungatherable(value: Any, path: str) -> Iterator[str]:
         yield f"{path} is of type {type(value).__name__}"
 
 
+@contextlib.contextmanager
+def _undisturbed(model: nn.Module) -> Iterator[None]:
+    """A notebook or a test goes on with this model after the failure."""
+    buffers = [(each, each.detach().clone()) for each in model.buffers()]
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            yield
+    finally:
+        for buffer, before in buffers:
+            buffer.data.copy_(before)
+
+
 def _try_bare_model(call: Call, facts: ParallelCall) -> None:
-    """The program is about to die anyway, and only this can show that the wrapper is to blame."""
+    """Only this can show that the wrapper is to blame."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return  # the model may wait for other ranks
     wrapper, silence = call.wrapper, io.StringIO()
-    with contextlib.suppress(Exception), contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
+    with (
+        contextlib.suppress(Exception),
+        contextlib.redirect_stdout(silence),
+        contextlib.redirect_stderr(silence),
+        _undisturbed(wrapper.module),
+    ):
         args, kwargs = wrapper.scatter(call.args, call.kwargs, wrapper.device_ids[:1])
         autocast = torch.autocast("cuda", torch.float16, enabled=call.autocast is not None)  # as in a replica
         with torch.cuda.device(wrapper.device_ids[0]), torch.set_grad_enabled(call.grad), autocast:

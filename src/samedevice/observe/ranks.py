@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from samedevice.events.records import Crash, WrapperFacts
 from samedevice.events.sites import USER, Site, author, mark, marks, site_of, user_site
 from samedevice.observe import checkpoints, data_parallel
-from samedevice.observe.modules import assignments
+from samedevice.observe.modules import assigned_at
 from samedevice.observe.names import Trace
 from samedevice.patching import after_import, around
 from samedevice.virtual.handlers import Function
@@ -61,7 +61,7 @@ def _defined_at(model: nn.Module, parameter: str) -> Site | None:
     """The innermost assignment of the user's on the way to a parameter."""
     site, owner = None, model
     for name in parameter.split("."):
-        site, owner = assignments.get((type(owner), name), site), getattr(owner, name)
+        site, owner = assigned_at(owner, name) or site, getattr(owner, name)
     return site
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import Counter
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from samedevice import system
 from samedevice.events import activity
 from samedevice.events.log import emit
 from samedevice.events.records import Account, Usage
 from samedevice.events.sites import mark
-from samedevice.patching import around
+from samedevice.patching import around, on_undo
 from samedevice.virtual import machine
 from samedevice.virtual.allocator import on_first_use, pools
 from samedevice.virtual.compat import in_backward
@@ -58,6 +58,7 @@ def send() -> None:
             phases=frozenset(_phases),
             accounts={physical: accounts(pool.accounts_at_peak) for physical, pool in used.items()},
             timeline=points,
+            machine=machine.serial,
         )
     )
 
@@ -105,8 +106,7 @@ def _forget() -> None:
 
 
 def install() -> None:
-    register_optimizer_step_post_hook(_count_step)
+    on_undo(register_optimizer_step_post_hook(_count_step).remove)
     around(torch.autograd, "_engine_run_backward")(_count_backward)
     on_first_use.append(send)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_forget)
+    system.after_fork(_forget)

@@ -26,15 +26,13 @@ def _tag(name: str, *children: str, **attributes: object) -> _Html:
 
 
 def _source(place: Place) -> _Html:
-    lines = text_of(place.file).rstrip("\n").split("\n")
+    lines = text_of(place.source).rstrip("\n").split("\n")
     shown = range(max(place.line - _CONTEXT, 1), min(place.line + _CONTEXT, len(lines)) + 1)
     rows = (
         _tag("span", _tag("i", str(number)), lines[number - 1], class_="line hit" if number == place.line else "line")
         for number in shown
     )
-    return _tag(
-        "figure", _tag("figcaption", _tag("code", f"{place.file}:{place.line}"), " ", place.note), _tag("pre", *rows)
-    )
+    return _tag("figure", _tag("figcaption", _tag("code", place.label), " ", place.note), _tag("pre", *rows))
 
 
 def _finding(finding: Finding) -> _Html:

@@ -17,6 +17,7 @@ def render(report: Report) -> str:
         "findings": [{"severity": finding.severity, **asdict(finding)} for finding in report.findings],
         "doubts": report.doubts,
         "unchecked": report.unchecked,
+        "warnings": report.warnings,
         "gpus": [asdict(gpu) for gpu in report.gpus],
         "peak_is_lower_bound": report.memory is None,
         "shortcuts": [asdict(place) for place in report.shortcuts],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from samedevice import rules
+from samedevice.ipynb import cell_name
 
 PHASES = ("evaluation", "generation", "saving", "loading")
 
@@ -18,8 +19,12 @@ class Place:
     code: str = ""  # if it cannot be read from the file at that line
 
     @property
+    def source(self) -> str:
+        return cell_name(self.file, self.cell) if self.cell else self.file
+
+    @property
     def label(self) -> str:
-        return f"{self.file}:cell {self.cell}:{self.line}" if self.cell else f"{self.file}:{self.line}"
+        return f"{self.source}:{self.line}"
 
 
 @dataclass
@@ -46,6 +51,7 @@ class Failure:
     file: str | None
     line: int | None
     rank: int
+    cell: int | None = None
 
 
 @dataclass
@@ -106,6 +112,7 @@ class Report:
     failures: list[Failure] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # why the run cannot be called clean, findings aside
     unchecked: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # about samedevice, not about the program
     gpus: list[Gpu] = field(default_factory=list)
     processes: int = 0  # that used a GPU
     optimizer_steps: int = 0

@@ -1,18 +1,30 @@
-"""The text of the user's files, read as Python reads it."""
+"""The text of the user's files and cells, read as Python reads it."""
 
 from __future__ import annotations
 
 import functools
 import os
 import tokenize
+from pathlib import Path
+
+from samedevice import ipynb
+
+# The cells of a running kernel, by the file name of their code: what the user calls each, and its text.
+live_cells: dict[str, tuple[str, str]] = {}
 
 
 @functools.cache
 def text_of(file: str) -> str:
+    if file in live_cells:
+        return live_cells[file][1]
+    notebook, number = ipynb.split_name(file)
     try:
+        if number:
+            cells = ipynb.code_cells(Path(notebook).read_bytes())
+            return next((cell.code for cell in cells if cell.number == number), "")
         with tokenize.open(file) as source:
             return source.read()
-    except (OSError, SyntaxError, UnicodeDecodeError):
+    except (OSError, SyntaxError, ValueError):
         return ""
 
 
@@ -20,6 +32,10 @@ def line_of(file: str, line: int) -> str:
     return "".join(text_of(file).split("\n")[line - 1 : line]).strip()
 
 
+def is_cell(file: str) -> bool:
+    return file in live_cells or ipynb.split_name(file)[1] is not None
+
+
 def short_path(file: str) -> str:
     """Relative, if it lies in the working folder."""
-    return file.removeprefix(os.path.join(os.getcwd(), ""))
+    return live_cells[file][0] if file in live_cells else file.removeprefix(os.path.join(os.getcwd(), ""))

@@ -76,6 +76,7 @@ def limits(report: Report) -> list[tuple[str, str]]:
     lines = [
         ("shortcut", f"{each.file}:{each.line}: {each.note}" if each.file else each.note) for each in report.shortcuts
     ]
+    lines += [("warning", what) for what in report.warnings]
     lines += [("unchecked", what) for what in report.unchecked]
     files = report.files
     if files.restored:

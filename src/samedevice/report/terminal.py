@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import io
+from typing import Literal
+
 from rich.console import Console
 from rich.text import Text
 
@@ -91,6 +94,17 @@ def _print(console: Console, lines: list[Text]) -> None:
         # A Windows pipe may not be able to encode the user's text.
         line.plain = line.plain.encode(console.encoding, "replace").decode(console.encoding)
         console.print(line, soft_wrap=True)
+
+
+def explanation(report: Report, width: int, colour: bool = False) -> str:
+    """What goes under a failing test or cell: the findings, or what virtual GPUs could not do. It may be empty."""
+    lines = [line for finding in report.findings for line in _finding(finding, width)]
+    if report.outcome == "unsupported":
+        lines += [_line(("unsupported: ", "bold yellow"), report.doubts[0])]
+    text = io.StringIO()
+    system: Literal["standard"] | None = "standard" if colour else None
+    _print(Console(file=text, force_terminal=colour, force_jupyter=False, color_system=system), lines)
+    return text.getvalue().rstrip()
 
 
 def show_lines(lines: list[str]) -> None:

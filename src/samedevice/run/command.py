@@ -11,11 +11,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from samedevice import ipynb
+
 _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?", re.IGNORECASE)
 _PROBE = "import importlib.util as u; print(*(n for n in ('samedevice', 'torch') if not u.find_spec(n)))"
 
 
-class UsageError(Exception):
+class UsageError(ValueError):
     """Its text is one sentence for the user."""
 
 
@@ -23,6 +25,9 @@ def resolve(words: Sequence[str]) -> list[str]:
     program, *arguments = words
     if program.endswith(".py"):
         program, arguments = sys.executable, list(words)
+    elif program.endswith(".ipynb"):
+        _check_notebook(program, arguments)
+        program, arguments = sys.executable, ["-m", "samedevice.run.cells", program]
     elif program.endswith(".sh") and os.path.isfile(program):
         runnable = os.access(program, os.X_OK) and Path(program).read_bytes().startswith(b"#!")
         program, arguments = (os.path.abspath(program), arguments) if runnable else ("bash", list(words))
@@ -34,6 +39,18 @@ def resolve(words: Sequence[str]) -> list[str]:
     if _PYTHON.fullmatch(os.path.basename(path)):
         _check_python(path, arguments)
     return [path, *arguments]
+
+
+def _check_notebook(file: str, arguments: list[str]) -> None:
+    if arguments:
+        raise UsageError(f"A notebook takes no arguments, and samedevice's options go before it: '{arguments[0]}'.")
+    try:
+        data = Path(file).read_bytes()
+        language, _ = ipynb.language(data), ipynb.code_cells(data)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read the notebook '{file}': {getattr(error, 'strerror', error)}.") from error
+    if not language.lower().startswith("python"):
+        raise UsageError(f"The notebook '{file}' is written in {language}, not in Python.")
 
 
 def _check_python(python: str, arguments: list[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from samedevice.events.records import Blocked, Crash, Event, Lane, RankJoined, RankLeft, Resumed
+from samedevice.events.records import Blocked, Crash, Deadlocked, Event, Lane, RankJoined, RankLeft, Resumed
 
 _CONFIRM_S = 0.6  # for the other ranks' accounts to come in
 _AFTER_CRASH_S = 3.0  # for the launcher to end the job in its own way
@@ -60,6 +60,8 @@ class DeadlockWatch:
                 self._left[event.pid] = event.posted
             elif isinstance(event, RankJoined):
                 self._left.pop(event.pid, None)
+            elif isinstance(event, Deadlocked):  # another watcher has dealt with these
+                self._blocked.clear()
             self._crashed |= isinstance(event, Crash)
         self._blocked = {pid: account for pid, account in self._blocked.items() if self._is_running(pid)}
 

@@ -1,7 +1,10 @@
 """What the command and the processes that it starts have agreed on."""
 
 import os
+import sys
+from pathlib import Path
 
+from samedevice import system
 from samedevice.cards import CARDS, Card
 
 FOLDER = "SAMEDEVICE_RUN"  # samedevice.pth does nothing without it
@@ -13,9 +16,21 @@ QUICK = "SAMEDEVICE_QUICK"
 TRACE = "SAMEDEVICE_TRACE"  # for compare: the seed of a program that sets none
 JOURNAL = "SAMEDEVICE_JOURNAL"
 SHARED = "SAMEDEVICE_SHARED"
+COMMAND = "SAMEDEVICE_COMMAND"  # set by run and compare, and not by a block of virtual_gpus()
 
-OLDEST_TORCH = (2, 6)
-TESTED_TORCH = ((2, 13), (2, 14))
+
+def for_children(folder: Path, gpus: int, card: str) -> dict[str, str]:
+    """What makes a process attach to the run in this folder."""
+    tools = folder / "bin"
+    tools.mkdir()
+    system.write_launcher(tools, "nvidia-smi", [sys.executable, "-m", "samedevice.run.nvidia_smi"])
+    return {
+        "USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "0"),  # Transformers would fetch GPU kernels
+        "PATH": os.pathsep.join([str(tools), os.environ.get("PATH", os.defpath)]),
+        FOLDER: str(folder),
+        GPUS: str(gpus),
+        CARD: card,
+    }
 
 
 def card() -> Card:

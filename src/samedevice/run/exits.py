@@ -14,7 +14,7 @@ from typing import Any
 from samedevice.events import log
 from samedevice.events.exceptions import outline
 from samedevice.events.records import Crash
-from samedevice.patching import after_import, around
+from samedevice.patching import after_import, around, on_undo
 from samedevice.run import tracebacks
 
 
@@ -24,24 +24,32 @@ def _plain(error: BaseException) -> Crash:
 
 describe: Callable[[BaseException], Crash] = _plain  # both are filled in once torch is imported
 before_exit: list[Callable[[], None]] = []
-_RECORDED = "_samedevice_recorded"
+_RECORDED, _DESCRIBED = "_samedevice_recorded", "_samedevice_crash"
+
+
+def crash_of(error: BaseException) -> Crash:
+    """Kept with the exception, which may leave the block that has the evidence."""
+    if _DESCRIBED not in vars(error):
+        try:
+            vars(error)[_DESCRIBED] = describe(error) if isinstance(error, Exception) else _plain(error)
+        except Exception:  # the search runs through the program's own objects, which can do anything
+            vars(error)[_DESCRIBED] = _plain(error)
+    crash: Crash = vars(error)[_DESCRIBED]
+    return crash
 
 
 def record(error: BaseException, at_exit: bool = False) -> None:
     if isinstance(error, SystemExit) or vars(error).get(_RECORDED):
         return
     vars(error)[_RECORDED] = True
-    try:
-        crash = describe(error) if isinstance(error, Exception) else _plain(error)
-    except Exception:  # the search runs through the program's own objects, which can do anything
-        crash = _plain(error)
+    crash = crash_of(error)
     crash.at_exit = at_exit
     log.emit(crash)
 
 
 def _finish() -> None:
-    # Set by the interpreter, also when the program has its own sys.excepthook.
-    if (error := getattr(sys, "last_value", None)) is not None and "pytest" not in sys.modules:
+    # Set by the interpreter, also when the program has its own sys.excepthook. A prompt and pytest set it and go on.
+    if (error := getattr(sys, "last_value", None)) is not None and not (hasattr(sys, "ps1") or "pytest" in sys.modules):
         record(error)
     for step in before_exit:
         with contextlib.suppress(Exception):
@@ -90,4 +98,5 @@ def watch() -> None:
         original(status)
 
     atexit.register(_finish)
+    on_undo(lambda: atexit.unregister(_finish))
     after_import("multiprocessing.process", _watch_child_processes)

@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -29,18 +28,12 @@ _GRACE_S = 2.0  # for the program's own handling of Ctrl-C
 
 
 def _variables(settings: Settings, folder: Path, protection: Protection | None, seed: int | None) -> dict[str, str]:
-    tools = folder / "bin"
-    tools.mkdir()
-    system.write_launcher(tools, "nvidia-smi", [sys.executable, "-m", "samedevice.run.nvidia_smi"])
     shared = [*settings.shared, *([str(protection.run.parent)] if protection else [])]
     return {
-        "USE_HUB_KERNELS": "0",  # Transformers would fetch GPU kernels
         **os.environ,
         **outside.tracker_variables(folder),
-        "PATH": os.pathsep.join([str(tools), os.environ.get("PATH", os.defpath)]),
-        environment.FOLDER: str(folder),
-        environment.GPUS: str(settings.gpus),
-        environment.CARD: settings.card,
+        **environment.for_children(folder, settings.gpus, settings.card),
+        environment.COMMAND: "1",
         environment.MEMORY: str(settings.memory or ""),
         environment.SPAWN: "1" if settings.spawn else "",
         environment.QUICK: "1" if settings.quick else "",

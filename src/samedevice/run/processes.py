@@ -28,7 +28,7 @@ def belonging_to(folder: Path) -> list[psutil.Process]:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             young = process.pid != os.getpid() and process.create_time() >= ours.create_time()
-            if young and process.environ().get(environment.FOLDER) == str(folder):
+            if young and Path(process.environ().get(environment.FOLDER, "")).is_relative_to(folder):
                 found[process.pid] = process
     return [process for process in found.values() if is_running(process.pid)]
 

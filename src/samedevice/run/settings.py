@@ -82,10 +82,13 @@ def _from_project(start: Path) -> dict[str, Any]:
     return {**table, "shared": tuple(str(file.parent / Path(each).expanduser()) for each in table.get("shared", ()))}
 
 
-def load(folder: Path, **flags: Any) -> Settings:
-    """A flag that was given overrides the project's value, except that the ignored rules add up."""
+def load(folder: Path, prefix: str = "--", **flags: Any) -> Settings:
+    """A flag that was given overrides the project's value, except that the ignored rules add up.
+
+    An error puts `prefix` before the flag's name.
+    """
     given = {name: value for name, value in flags.items() if value is not None and value is not False}
-    _validate(given, "--")
+    _validate(given, prefix)
     project = _from_project(folder)
     values = {**project, **given, "ignore": (*project.get("ignore", ()), *given.get("ignore", ()))}
     if "card" in values:

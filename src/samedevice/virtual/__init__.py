@@ -1,6 +1,6 @@
 """The virtual GPUs. Tensors stay on the host; a label on their storage says where they are meant to be."""
 
-from samedevice.cards import Card
+from samedevice.patching import attempt
 from samedevice.virtual import (
     autograd,
     comm,
@@ -13,7 +13,6 @@ from samedevice.virtual import (
     host_arguments,
     labels,
     legacy_types,
-    machine,
     memory,
     mode,
     moves,
@@ -51,11 +50,10 @@ _PARTS = (
 )
 
 
-def install(gpus: int, card: Card, exact_memory: bool = False) -> None:
-    """Give this process `gpus` virtual GPUs, for the rest of its life."""
-    machine.build(gpus, card)
+def install(exact_memory: bool = False) -> None:
+    """Make torch see the machine that `driver.start` has built, until the patches are undone."""
     for part in _PARTS:
-        part.install()
+        attempt(part.__name__, part.install)
     if exact_memory:
         from samedevice.virtual import exact
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import function, graph
 
-from samedevice.patching import after_import, around, supply
+from samedevice.patching import after_import, around, on_undo, supply
 from samedevice.virtual import labels, machine
 from samedevice.virtual.compat import TensorClass, modes_off
 from samedevice.virtual.errors import refused
@@ -94,6 +94,8 @@ def _register_hook(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
     @functools.wraps(hook)
     def labelled(gradient: Any) -> Any:
+        if not machine.installed:  # the tensor has outlived the GPUs
+            return hook(gradient)
         label = _labels_of([owner()])[0] or first  # a parameter may have moved since
         (gradient,) = _deliver([gradient], [label])
         result = _on_device(label, hook, gradient)
@@ -130,7 +132,7 @@ def _watch_custom_functions() -> None:
             nodes = (output.grad_fn for output in outputs if isinstance(output, Tensor))
             node = next((node for node in nodes if getattr(node, "_forward_cls", None) is cls), None)
         if node is not None:
-            supply(node, _input_labels=_labels_of(args), _output_labels=_labels_of(outputs))
+            vars(node).update(_input_labels=_labels_of(args), _output_labels=_labels_of(outputs))
         return result
 
     supply(function.Function, apply=classmethod(apply))
@@ -152,7 +154,7 @@ def _watch_saved_tensors() -> None:
     @around(graph.saved_tensors_hooks, "__init__")
     def initialise(original: Function, hooks: Any, pack_hook: Function, unpack_hook: Function) -> None:
         def pack(tensor: Tensor) -> Any:
-            if torch.cuda.is_initialized() and _labels_of([tensor])[0] is None:
+            if machine.has_started() and _labels_of([tensor])[0] is None:
                 _deliver([tensor], [Label(machine.current(), sure=False)])
             return with_mode(pack_hook, tensor)
 
@@ -171,6 +173,7 @@ def _compare_recomputation_on_host(checkpoint: Any) -> None:
             return stock(tensor)
 
     checks["default"] = metadata
+    on_undo(lambda: checks.update(default=stock))
 
 
 def install() -> None:

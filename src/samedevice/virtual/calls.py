@@ -13,7 +13,7 @@ from samedevice.events.sites import user_site
 from samedevice.virtual import gpu_call, options
 from samedevice.virtual.compat import in_backward
 from samedevice.virtual.handlers import Args, Function, Handler, Kwargs
-from samedevice.virtual.labels import Label, label_new, label_of, tensors_in
+from samedevice.virtual.labels import Label, label_new, label_of, slot_of, tensors_in
 from samedevice.virtual.machine import HOST
 
 
@@ -61,4 +61,6 @@ def run_op(func: Function, args: Args, kwargs: Kwargs, cuda_kernels: bool = Fals
 
 def _note_unknown(tensors: list[Tensor]) -> None:
     if not in_backward() and not any(tensor.is_meta for tensor in tensors) and (site := user_site()):
-        unchecked(f"the device of a tensor made in C++, used at {os.path.basename(site.file)}:{site.line}")
+        outlived = any(getattr(slot_of(tensor), "_outlived", False) for tensor in tensors)
+        kind = "left from earlier virtual GPUs" if outlived else "made in C++"
+        unchecked(f"the device of a tensor {kind}, used at {os.path.basename(site.file)}:{site.line}")

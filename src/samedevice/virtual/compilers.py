@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from samedevice.events.log import unchecked
-from samedevice.patching import after_import, around
+from samedevice.patching import after_import, around, supply
 from samedevice.virtual import gpu_call, machine
 from samedevice.virtual.compat import C, DispatchMode, jit, modes_off
 from samedevice.virtual.handlers import Function
@@ -72,7 +72,7 @@ def _load_script(original: Function, f: Any, map_location: Any = None, *args: An
 
 def _compile_eagerly(eval_frame: Any) -> None:
     """Under this stance a compiled module keeps its wrapper and its `_orig_mod.` keys."""
-    eval_frame._stance = eval_frame.DynamoStance("force_eager")
+    supply(eval_frame, _stance=eval_frame.DynamoStance("force_eager"))
 
     @around(eval_frame, "_set_stance")
     def keep_stance(original: Function, stance: Any) -> Any:

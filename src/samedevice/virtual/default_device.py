@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch.utils._device import DeviceContext
 
 from samedevice.events.sites import mark
-from samedevice.patching import around
+from samedevice.patching import around, on_undo
 from samedevice.virtual import machine
 from samedevice.virtual.compat import C
 from samedevice.virtual.handlers import Function, enter_mode, leave_mode
@@ -34,15 +35,25 @@ def _stay_beneath(original: Function, context: Any, *args: Any) -> Any:
     """set_default_device puts its mode at the bottom of the stack, where it would run after ours."""
     if context.device.type == "cuda":
         mark("default device")
-    for mode in leave_mode():
-        C._push_on_torch_function_stack(mode)
+    leave_mode()
     try:
         return original(context, *args)
     finally:
         enter_mode()
 
 
+def _leave_gpus(before: Any) -> None:
+    """A default device that has gone would make every factory fail."""
+    if getattr(_chosen(), "type", None) == "cuda":
+        torch.set_default_device(before)
+
+
+def _chosen() -> torch.device | None:
+    return getattr(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", None)
+
+
 def install() -> None:
+    on_undo(functools.partial(_leave_gpus, _chosen()))
     around(DeviceContext, "__enter__")(_stay_beneath)
     around(DeviceContext, "__exit__")(_stay_beneath)
 

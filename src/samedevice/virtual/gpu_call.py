@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from samedevice.patching import on_undo
 from samedevice.virtual import asserts, autocast, determinism, generators, kernels, rnn, sync_batch_norm
 from samedevice.virtual.allocator import pools
 from samedevice.virtual.compat import C, aten
@@ -39,6 +40,7 @@ def _register() -> None:
     with _lock:  # replicas get here together
         while unregistered:
             unregistered.pop(0)()
+    on_undo(_register.cache_clear)
 
 
 def run(func: Function, args: Args, kwargs: Kwargs, label: Label, cuda_kernels: bool, mixed: bool = False) -> Any:

@@ -26,18 +26,21 @@ def as_is(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)
 
 
-class GpuModeBase(TorchFunctionMode):
-    """Lets the parts find the one mode without importing it."""
+class GpuMode(TorchFunctionMode):
+    """`mode.install` gives it its work. Afterwards it may stay on other threads' stacks, and does nothing there."""
 
-    instance: GpuModeBase
+    def __torch_function__(self, func: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+_mode = GpuMode()
 
 
 def with_mode(function: Function, *args: Any, **kwargs: Any) -> Any:
     """Call a function that must see the GPUs, from wherever the mode may be off."""
-    mode = GpuModeBase.instance
-    if C._len_torch_function_stack() and C._get_function_stack_at(0) is mode:
+    if C._len_torch_function_stack() and C._get_function_stack_at(0) is _mode:
         return function(*args, **kwargs)
-    C._push_on_torch_function_stack(mode)
+    C._push_on_torch_function_stack(_mode)
     try:
         return function(*args, **kwargs)
     finally:
@@ -46,12 +49,14 @@ def with_mode(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 def enter_mode() -> None:
     """Put the mode at the bottom of this thread's stack, so that every other mode sees the GPUs."""
-    others = leave_mode()
-    for mode in [GpuModeBase.instance, *others]:
-        C._push_on_torch_function_stack(mode)
+    _restack(_mode)
 
 
-def leave_mode() -> list[TorchFunctionMode]:
-    """Empty this thread's stack, and return the other modes that were on it, lowest first."""
+def leave_mode() -> None:
+    _restack()
+
+
+def _restack(*lowest: TorchFunctionMode) -> None:
     stack = [C._pop_torch_function_stack() for _ in range(C._len_torch_function_stack())]
-    return [mode for mode in reversed(stack) if mode is not GpuModeBase.instance]
+    for mode in [*lowest, *(each for each in reversed(stack) if each is not _mode)]:
+        C._push_on_torch_function_stack(mode)

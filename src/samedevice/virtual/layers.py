@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from samedevice.patching import on_undo
 from samedevice.virtual.compat import C, overloads
 from samedevice.virtual.handlers import Function
 from samedevice.virtual.labels import Label
@@ -43,10 +44,16 @@ class Layer:
         if not self._libraries:
             self._libraries = [torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")]
             self._libraries[1].fallback(torch.library.fallthrough_kernel, self._name)
+            on_undo(self._remove)
         for op in filter(where, (op for name in names.split() for op in overloads(name))):
             if op not in self._kernels:
                 self._libraries[0].impl(op, functools.partial(self._enter, op), self._name, with_keyset=True)
             self._kernels.setdefault(op, []).append(kernel)
+
+    def _remove(self) -> None:
+        while self._libraries:
+            self._libraries.pop()._destroy()
+        self._kernels.clear()
 
     def _enter(self, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         proceed: Function = functools.partial(op._handle.redispatch_boxed, keys.remove(self._key))

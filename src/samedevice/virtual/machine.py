@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 import threading
 from typing import Any
 
 import torch
 
+from samedevice import system
 from samedevice.cards import CARDS, MAX_GPUS, Card
 from samedevice.events.sites import mark
 from samedevice.virtual.compat import cuda
@@ -21,7 +22,9 @@ class _Thread(threading.local):
 
 
 card = CARDS["a100"]
-installed = 0
+installed = 0  # none while the emulator is off
+serial = 0  # tells apart the machines that one process builds
+_serials = itertools.count(1)
 thread = _Thread()
 in_bad_fork = False
 fatal: tuple[str, str] | None = None  # the kind and text of an error after which CUDA stays unusable
@@ -30,10 +33,10 @@ DEVICES = [*(torch.device("cuda", index) for index in range(MAX_GPUS)), torch.de
 
 
 def build(gpus: int, model: Card) -> None:
-    global installed, card
-    installed, card = gpus, model
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_after_fork)
+    global installed, card, serial, thread, _visible
+    installed, card, serial, thread, _visible = gpus, model, next(_serials), _Thread(), None
+    recover()
+    system.after_fork(_after_fork)
 
 
 def _after_fork() -> None:
@@ -43,8 +46,8 @@ def _after_fork() -> None:
         break_cuda("fork", "initialization error")
 
 
-def recover_from_fork() -> None:
-    """For a fork of our own."""
+def recover() -> None:
+    """Make CUDA usable again, which a real process cannot do."""
     global in_bad_fork, fatal
     in_bad_fork, fatal = False, None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any
 
@@ -73,20 +72,6 @@ def _current_device() -> int:
 
 def _set_device(gpu: int) -> None:
     machine.exchange(gpu)
-
-
-def _hide_real_gpus() -> None:
-    """Start the real driver, if there is one, while it can see nothing. It never looks again."""
-    if not hasattr(C, "_cuda_getDeviceCount"):
-        return
-    os.putenv("CUDA_VISIBLE_DEVICES", "")
-    try:
-        C._cuda_getDeviceCount()
-    finally:
-        if "CUDA_VISIBLE_DEVICES" in os.environ:
-            os.putenv("CUDA_VISIBLE_DEVICES", os.environ["CUDA_VISIBLE_DEVICES"])
-        else:
-            os.unsetenv("CUDA_VISIBLE_DEVICES")
 
 
 def _supply_cuda() -> None:
@@ -165,7 +150,6 @@ def _supply_nccl_version() -> None:
 
 
 def install() -> None:
-    _hide_real_gpus()
     _supply_cuda()
     _supply_accelerator()
     _supply_cudnn()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
+from samedevice.patching import on_undo
 from samedevice.virtual import machine
 from samedevice.virtual.compat import modes_off
 from samedevice.virtual.labels import Label, attach, gpu_of
@@ -53,6 +55,7 @@ def _rebuild_storage(rebuild: Any, args: list[Any], gpu: int, origin: Any) -> An
 
 
 def install() -> None:
-    ForkingPickler.register(Tensor, _reduce_tensor)
-    ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)
-    ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+    ours = {Tensor: _reduce_tensor, torch.nn.Parameter: _reduce_tensor, torch.UntypedStorage: _reduce_storage}
+    reducers = vars(ForkingPickler)["_extra_reducers"]
+    on_undo(functools.partial(reducers.update, {kind: reducers[kind] for kind in ours}))
+    reducers.update(ours)

@@ -57,7 +57,7 @@ def _count_tokens(counts: Counter[int], func: Any, args: Any, kwargs: Any, resul
 
 
 def _compare(wrapper: Any, args: Any, kwargs: Any, facts: ParallelResult) -> list[ParallelResult]:
-    machine.recover_from_fork()
+    machine.recover()
     log.write_to(None)
     torch.set_num_threads(1)
     dropout.switch_off()

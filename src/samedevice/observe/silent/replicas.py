@@ -18,7 +18,7 @@ from samedevice.events.records import Collective
 from samedevice.events.sites import Site, mark, marks, user_site
 from samedevice.observe import data_parallel, modules
 from samedevice.observe.silent import checksums, flows
-from samedevice.patching import after_import, around
+from samedevice.patching import after_import, around, on_undo
 from samedevice.virtual.compat import modes_off
 from samedevice.virtual.distributed import listeners
 from samedevice.virtual.handlers import Function
@@ -149,7 +149,7 @@ def install() -> None:
     after_import("torch.distributed.algorithms.join", _watch_join)
     modules.on_call.append(_on_model)
     listeners.on_collective.append(_on_collective)
-    register_optimizer_step_pre_hook(_before_step)
+    on_undo(register_optimizer_step_pre_hook(_before_step).remove)
 
 
 def send() -> None:

@@ -17,7 +17,7 @@ from samedevice.events.sites import Site, marks, user_site
 from samedevice.observe import modules
 from samedevice.observe.silent import checksums
 from samedevice.observe.silent.replicas import is_due
-from samedevice.patching import around
+from samedevice.patching import around, on_undo
 from samedevice.virtual.compat import in_backward, modes_off
 from samedevice.virtual.handlers import Function
 from samedevice.virtual.labels import gpu_of, slot_of
@@ -106,7 +106,7 @@ def _review(optimizer: torch.optim.Optimizer | None = None, *_: Any) -> None:
 
 def install() -> None:
     around(torch.autograd, "_engine_run_backward")(_backward)
-    register_optimizer_step_pre_hook(_review)
+    on_undo(register_optimizer_step_pre_hook(_review).remove)
 
     @around(torch.optim.Optimizer, "__init__")
     def make(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:

@@ -2,18 +2,23 @@
 
 import torch
 
+if torch.distributed.is_available():
+    from samedevice.virtual.distributed import backend, ddp, dtensor, groups
+
 
 def leave() -> None:
     """Call it as the process ends."""
     if torch.distributed.is_available():
-        from samedevice.virtual.distributed import groups
-
         groups.leave()
+
+
+def abandon() -> None:
+    """Call it as a block of virtual GPUs ends, in a process that lives on."""
+    if torch.distributed.is_available():
+        groups.abandon()
 
 
 def install() -> None:
     if torch.distributed.is_available():
-        from samedevice.virtual.distributed import backend, ddp, dtensor, groups
-
         for part in (backend, groups, ddp, dtensor):
             part.install()

@@ -60,7 +60,7 @@ class ProcessGroupNCCL(native.ProcessGroupGloo):  # type: ignore[misc]
         super().__init__(native.HashStore(), 0, 1, _gloo_options())
         self._store, self._rank, self._size, self._options = store, rank, size, options
         self._gloo: dict[tuple[int, ...], Any] = {}
-        self._queues: dict[Lane, queue.Queue[Callable[[], None]]] = {}
+        self._queues: dict[Lane, queue.Queue[Callable[[], None] | None]] = {}
         self.gpus: list[int] = []  # one communicator for each, in the order of first use
         _backends.append(self)
 
@@ -110,8 +110,8 @@ class ProcessGroupNCCL(native.ProcessGroupGloo):  # type: ignore[misc]
             waiting.never_completes(operation)
         except RuntimeError as error:
             if isinstance(error, dist.DistNetworkError) or "Connection " in str(error) or "peer" in str(error):
-                threading.Event().wait()  # a rank has gone, which gloo notices and NCCL does not
-            operation.error = error
+                operation.done.wait()  # a rank has gone, which gloo notices and NCCL does not
+            operation.error = operation.error or error
         operation.done.set()
 
     def _agree(self, gloo: Any, operation: Operation, pair: tuple[int, ...]) -> None:
@@ -129,6 +129,8 @@ class ProcessGroupNCCL(native.ProcessGroupGloo):  # type: ignore[misc]
 
     def close(self) -> None:
         self._gloo.clear()
+        while self._queues:
+            self._queues.popitem()[1].put(None)
 
 
 def exchange(gloo: Any, mine: torch.Tensor) -> list[list[int]]:
@@ -138,9 +140,9 @@ def exchange(gloo: Any, mine: torch.Tensor) -> list[list[int]]:
     return rows.view(gloo.size(), -1).tolist()
 
 
-def _serve(jobs: queue.Queue[Callable[[], None]]) -> None:
-    while True:
-        jobs.get()()
+def _serve(jobs: queue.Queue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
         jobs.task_done()
 
 

@@ -13,7 +13,7 @@ from samedevice import system
 from samedevice.events import log
 from samedevice.events.records import RankJoined, RankLeft
 from samedevice.events.sites import mark, progress, user_site
-from samedevice.patching import around, supply
+from samedevice.patching import around, on_undo, supply
 from samedevice.virtual.distributed import backend, intercept, listeners, waiting, world
 from samedevice.virtual.distributed.compat import c10d
 from samedevice.virtual.handlers import Function
@@ -33,6 +33,7 @@ def _join(original: Function, *args: Any, **kwargs: Any) -> Any:
         for listener in listeners.on_join if log.job else ():
             listener()
     if "OMP_NUM_THREADS" not in os.environ:
+        on_undo(functools.partial(torch.set_num_threads, torch.get_num_threads()))
         torch.set_num_threads(max(torch.get_num_threads() // size, 1))
     return result
 
@@ -50,6 +51,14 @@ def _destroy(original: Function, group: Any = None) -> None:
         backend.flush()
         leave()
     original(group)
+
+
+def abandon() -> None:
+    """Destroy a process group that the program has left standing on the virtual GPUs, without waiting for anyone."""
+    if world.pids and dist.is_initialized():
+        waiting.abandon()
+        dist.destroy_process_group()
+    log.rank, log.job, log.node = None, 0, 0
 
 
 def _split(parent_pg: Any = None, split_ranks: Any = None, **options: Any) -> Any:
@@ -81,8 +90,7 @@ def _forget() -> None:
 
 
 def install() -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_forget)
+    system.after_fork(_forget)
     around(c10d, "init_process_group")(_join)
     around(c10d, "destroy_process_group")(_destroy)
     supply(c10d, split_group=functools.wraps(c10d.split_group)(_split))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from samedevice.events.records import Collective
 from samedevice.events.sites import OURS, author, origin_here
-from samedevice.patching import around
+from samedevice.patching import around, on_undo
 from samedevice.virtual import machine
 from samedevice.virtual.compat import C, in_backward, modes_off
 from samedevice.virtual.distributed import backend, listeners, waiting, works, world
@@ -30,7 +30,6 @@ from samedevice.virtual.machine import HOST
 from samedevice.virtual.wording import scalar_type
 
 _NO_NCCL_TYPE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
-_libraries: list[Any] = []
 
 
 class _Thread(threading.local):
@@ -218,7 +217,8 @@ def register() -> None:
     for name in OPERATIONS:
         if packet := getattr(torch.ops.c10d, name, None):
             library.impl(name, functools.partial(_kernel, packet.default), "BackendSelect", with_keyset=True)
-    _libraries.append(library)
+    on_undo(library._destroy)
+    on_undo(register.cache_clear)
     around(dist.ProcessGroup, "barrier")(_barrier)
     around(dist.ProcessGroup, "recv_anysource")(_receive_from_any)
     works.install()

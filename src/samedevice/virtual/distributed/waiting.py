@@ -16,6 +16,7 @@ from typing import Any
 from samedevice.events import log
 from samedevice.events.records import Blocked, Collective, Lane, Resumed
 from samedevice.events.sites import marks, progress, user_stack
+from samedevice.patching import on_undo
 
 _PATIENCE_S = 0.3  # only saves events: a wait is judged by what it needs, never by its length
 
@@ -75,7 +76,14 @@ def never_completes(operation: Operation) -> None:
     with _lock:
         _retract()
         operation.facts.disputed = True
-    threading.Event().wait()
+    operation.done.wait()
+
+
+def abandon() -> None:
+    """Make all that this rank has posted fail, for a process that is to live on after a deadlock."""
+    for operation in unfinished():
+        operation.error = RuntimeError(f"samedevice gave up on {operation.facts.name}, which can never complete")
+        operation.done.set()
 
 
 @contextlib.contextmanager
@@ -95,9 +103,8 @@ def waiting_for(operation: Operation) -> Iterator[None]:
             _wait = None
 
 
-def _report_long_waits() -> None:
-    while True:
-        time.sleep(_PATIENCE_S / 2)
+def _report_long_waits(stop: threading.Event) -> None:
+    while not stop.wait(_PATIENCE_S / 2):
         with _lock:
             if _wait and not _wait.reported and time.monotonic() - _wait.since > _PATIENCE_S:
                 _wait.reported = True
@@ -113,4 +120,7 @@ def _account(awaited: Operation) -> Blocked:
 
 @functools.cache
 def _watch(pid: int) -> None:
-    threading.Thread(target=_report_long_waits, name="samedevice-watch", daemon=True).start()
+    stop = threading.Event()
+    threading.Thread(target=_report_long_waits, args=(stop,), name="samedevice-watch", daemon=True).start()
+    on_undo(stop.set)
+    on_undo(_watch.cache_clear)

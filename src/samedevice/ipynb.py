@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from typing import Any, NamedTuple
@@ -14,6 +15,17 @@ _PYTHON_CELLS = ("time", "timeit", "capture", "prun", "python", "python3", "writ
 class Cell(NamedTuple):
     number: int  # among all cells, from 1
     code: str  # line for line, with a newline at the end
+    tags: tuple[str, ...] = ()
+
+
+def cell_name(file: str, number: int) -> str:
+    """The file name under which a cell's code runs."""
+    return f"{file}:cell {number}"
+
+
+def split_name(name: str) -> tuple[str, int | None]:
+    found = re.fullmatch(r"(.+\.ipynb):cell (\d+)", name)
+    return (found[1], int(found[2])) if found else (name, None)
 
 
 def _document(data: bytes) -> dict[str, Any]:
@@ -62,10 +74,19 @@ def code_cells(data: bytes) -> list[Cell]:
     for number, cell in enumerate(_document(data)["cells"], 1):
         if isinstance(cell, dict) and cell.get("cell_type") == "code":
             try:
-                cells.append(Cell(number, _without_magics("".join(cell.get("source") or ""))))
-            except TypeError as error:
-                raise ValueError(f"the source of cell {number} is not text") from error
+                tags = tuple((cell.get("metadata") or {}).get("tags") or ())
+                cells.append(Cell(number, _without_magics("".join(cell.get("source") or "")), tags))
+            except (TypeError, AttributeError) as error:
+                raise ValueError(f"the source of cell {number} is not text, or its tags are no list") from error
     return cells
+
+
+def language(data: bytes) -> str:
+    metadata: Any = _document(data).get("metadata")
+    for table, key in (("kernelspec", "language"), ("language_info", "name")):
+        with contextlib.suppress(KeyError, TypeError):
+            return str(metadata[table][key])
+    return "python"
 
 
 def _dump(document: dict[str, Any], like: bytes) -> list[bytes]:

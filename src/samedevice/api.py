@@ -1,0 +1,80 @@
+"""Virtual GPUs for a block of the caller's own code."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+
+from samedevice.report import terminal
+from samedevice.report.model import Finding, Report
+from samedevice.run import settings
+from samedevice.run.block import Block
+
+
+class Rehearsal:
+    """What has been found on the virtual GPUs. It can be read while they are there, and afterwards."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self._final: Report | None = None
+
+    @property
+    def gpus(self) -> int:
+        return self._block.settings.gpus
+
+    @property
+    def report(self) -> Report:
+        """As `samedevice run` would give it."""
+        return self._final or self._block.report()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The errors and warnings. The notes are in `report.findings`."""
+        return [finding for finding in self.report.findings if finding.severity != "note"]
+
+    @property
+    def verdict(self) -> str:
+        """One of clean, findings and inconclusive."""
+        return self.report.verdict
+
+    def explain(self, error: BaseException) -> list[Finding]:
+        """The findings for an exception that was caught inside the block. Call it inside the block too."""
+        return self._block.explanation(error).findings
+
+
+class virtual_gpus:
+    """Gives this process and its children virtual GPUs for the length of a `with` block.
+
+    What is left out comes from `[tool.samedevice]`, and else is 2 GPUs of the model "a100". An exception passes
+    through unchanged. Findings are printed to stderr as the block ends, unless `quiet` is set.
+    """
+
+    def __init__(
+        self, gpus: int | None = None, *, card: str | None = None, ignore: Iterable[str] = (), quiet: bool = False
+    ) -> None:
+        rules = ignore if isinstance(ignore, str) else tuple(ignore)
+        self._settings = settings.load(Path.cwd(), prefix="", gpus=gpus, card=card, ignore=rules)
+        self._quiet = quiet
+        self._entered: list[Rehearsal] = []
+
+    def __enter__(self) -> Rehearsal:
+        self._entered.append(Rehearsal(Block(self._settings)))
+        return self._entered[-1]
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        rehearsal = self._entered.pop()
+        try:
+            report = rehearsal._final = rehearsal._block.report(error if isinstance(error, Exception) else None)
+        finally:
+            rehearsal._block.close()
+        if error and not isinstance(error, Exception) and getattr(error, "code", 1) not in (0, None):
+            report.doubts.append(f"the block was left early, by {type(error).__name__}")
+        if not self._quiet:
+            shown = replace(report, findings=rehearsal.findings)
+            text = terminal.explanation(shown, shutil.get_terminal_size().columns)
+            for line in filter(None, [text, *(f"samedevice: warning: {each}" for each in report.warnings)]):
+                print(line, file=sys.stderr)

@@ -1,0 +1,86 @@
+"""`%load_ext samedevice`: virtual GPUs for the rest of a kernel's life, with findings under the cell."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from samedevice.report import source, summary, terminal
+from samedevice.run import environment, settings
+from samedevice.run.block import Block
+from samedevice.run.command import UsageError
+
+_MAGIC = "virtual_gpus"
+_TIMED = "<timed exec>"  # the file name under which %%time runs a cell's body
+
+
+class _Extension:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._block: Block | None = None
+        self._said: set[str] = set()
+
+    def open(self, line: str = "") -> None:
+        """%virtual_gpus N [MODEL]: start again on this many GPUs. Make the model and its tensors again too."""
+        from IPython.core.error import UsageError as MagicError
+
+        if os.environ.get(environment.COMMAND):
+            return  # `samedevice run` has chosen the GPUs, and will report
+        count, card, *rest = [*line.split(), None, None]
+        try:
+            if any(rest):
+                raise UsageError(f"Give a count and at most a model, as in `%{_MAGIC} 4 t4`.")
+            gpus = int(count) if count and count.isdecimal() else count
+            chosen = settings.load(Path.cwd(), prefix="", gpus=gpus, card=card)
+        except UsageError as error:
+            raise MagicError(str(error)) from None
+        self.close()
+        self._block = Block(chosen, keep_gpus=True)
+        print(f"samedevice: {summary.count(chosen.gpus, 'virtual GPU')} ({chosen.card})")
+
+    def close(self) -> None:
+        if self._block:
+            self._block.close()
+            self._block = None
+
+    def after_cell(self, result: Any) -> None:
+        if self._block is None:
+            return
+        self._name_cells(result)
+        error = result.error_in_exec if isinstance(result.error_in_exec, Exception) else None
+        report = self._block.explanation(error)
+        self._block.clear(same_program=True)
+        colour = self._shell.colors.lower() != "nocolor"
+        text = terminal.explanation(report, shutil.get_terminal_size((110, 0)).columns, colour)
+        limits = [f"samedevice: {label}: {what}" for label, what in summary.limits(report)]
+        for line in filter(None, [text, *(each for each in limits if each not in self._said)]):
+            print(line, flush=True)
+        self._said.update(limits)
+
+    def _name_cells(self, result: Any) -> None:
+        for file, number in getattr(self._shell.compile, "_filename_map", {}).items():
+            source.live_cells[file] = f"In[{number}]", "".join(linecache.getlines(file))
+        first, _, body = (result.info.raw_cell or "").lstrip().partition("\n")
+        if first.split()[:1] == ["%%time"]:
+            source.live_cells[_TIMED] = f"In[{result.execution_count}] after %%time", body
+
+
+_extensions: dict[Any, _Extension] = {}
+
+
+def load_ipython_extension(shell: Any) -> None:
+    extension = _Extension(shell)
+    extension.open()
+    _extensions[shell] = extension
+    shell.register_magic_function(extension.open, magic_name=_MAGIC)
+    shell.events.register("post_run_cell", extension.after_cell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    extension = _extensions.pop(shell)
+    shell.events.unregister("post_run_cell", extension.after_cell)
+    del shell.magics_manager.magics["line"][_MAGIC]
+    extension.close()

@@ -1,0 +1,129 @@
+"""The hooks of a pytest run that uses virtual GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from samedevice.api import Rehearsal
+from samedevice.pytest_plugin import NAME, asks_for_gpus
+from samedevice.report import summary, terminal
+from samedevice.report.model import Report
+from samedevice.run import settings, tracebacks
+from samedevice.run.block import Block
+from samedevice.run.command import UsageError
+from samedevice.run.settings import Settings
+
+
+class Suite:
+    """Neighbouring tests share a block, as they would share real GPUs, so that wider fixtures can use them too."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._root = config.rootpath
+        self._for_all = False
+        self._shared: Block | None = None
+        self._own: Block | None = None  # of a test that wants other GPUs than the shared ones
+        config.add_cleanup(self._close)
+
+    @property
+    def _block(self) -> Block | None:
+        return self._own or self._shared
+
+    def open_for_all(self, gpus: int) -> None:
+        if not self._for_all:
+            try:
+                self._shared = Block(settings.load(self._root, prefix="--virtual-", gpus=gpus), keep_gpus=True)
+            except (UsageError, ModuleNotFoundError, RuntimeError) as error:
+                raise pytest.UsageError(str(error)) from error
+            self._for_all = True
+
+    def _close(self) -> None:
+        for block in filter(None, (self._own, self._shared)):
+            block.close()
+        self._own = self._shared = None
+
+    def _wanted(self, item: pytest.Item) -> Settings:
+        marker = item.get_closest_marker(NAME)
+        counts, options = (marker.args, dict(marker.kwargs)) if marker else ((), {})
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        if NAME not in parameters and len(counts) > 1:
+            raise UsageError("pytest cannot run a unittest.TestCase once for each count: give the marker one.")
+        if unknown := options.keys() - {"card"}:
+            raise UsageError(f"The marker {NAME} takes counts and card=, not {min(unknown)}=.")
+        default = self._shared.settings.gpus if self._shared and self._for_all else None
+        gpus = parameters.get(NAME, counts[0] if counts else default)
+        return settings.load(self._root, prefix=f"The marker {NAME}: ", gpus=gpus, **options)
+
+    def _open_for(self, item: pytest.Item) -> Block:
+        wanted = self._wanted(item)
+        self._shared = self._shared or Block(wanted, keep_gpus=True)
+        if wanted != self._shared.settings:
+            self._own = self._own or Block(wanted)
+        return self._own or self._shared
+
+    @contextlib.contextmanager
+    def rehearsal(self, item: pytest.Item) -> Iterator[Rehearsal]:
+        late = self._block is None  # asked for by getfixturevalue
+        try:
+            yield Rehearsal(self._open_for(item))
+        finally:
+            if late:
+                self._close()
+
+    def pytest_report_header(self) -> list[str]:
+        chosen = self._shared and self._shared.settings
+        return [f"samedevice: {summary.count(chosen.gpus, 'virtual GPU')} ({chosen.card})"] if chosen else []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if asks_for_gpus(item):
+            try:
+                self._open_for(item)
+            except UsageError as error:
+                raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> Generator[None, Any, None]:
+        yield
+        if self._own:
+            self._own.close()
+            self._own = None
+        if not self._for_all and not (nextitem and asks_for_gpus(nextitem)):
+            self._close()
+        if self._shared:
+            self._shared.clear(same_program=False)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        error = call.excinfo.value if call.excinfo else None
+        found = None
+        if self._block and (error or call.when == "call") and not isinstance(error, pytest.skip.Exception):
+            found = self._block.explanation(error)
+            if error and (trace := tracebacks.strip(error)):
+                call.excinfo = pytest.ExceptionInfo.from_exc_info((type(error), error, trace))
+        outcome = yield
+        if found:
+            self._add(found, item, outcome.get_result())
+
+    def _add(self, found: Report, item: pytest.Item, report: Any) -> None:
+        width = shutil.get_terminal_size().columns
+        text, remarks = terminal.explanation(found, width), []
+        if report.failed and any(failure.type == "NotEmulatedError" for failure in found.failures):
+            # Without GPUs it would have been skipped, and its failure says nothing about the code.
+            report.outcome = "skipped"
+            report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {found.doubts[0]}")
+            remarks = [text]
+        elif report.failed and text and hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("samedevice", text)
+        elif report.failed and text:
+            report.sections.append(("samedevice", text))
+        elif report.passed:
+            remarks = [terminal.explanation(replace(found, findings=[each]), width) for each in found.findings]
+        remarks += [f"{label}: {what}" for label, what in summary.limits(found)]
+        if remarks:
+            report.samedevice = remarks
