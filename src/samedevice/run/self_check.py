@@ -82,4 +82,6 @@ def failures() -> list[str]:
     with mock.patch.dict(os.environ), warnings.catch_warnings(), torch.random.fork_rng([]), torch.enable_grad():
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         warnings.simplefilter("ignore")
-        return [name for name, check in CHECKS.items() if not _holds(check)]
+        # We may be called at the end of `import torch`, for which DataParallel's threads must not wait.
+        with mock.patch.dict(vars(torch.__spec__), _initializing=False):
+            return [name for name, check in CHECKS.items() if not _holds(check)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 OLDEST = (2, 6)
-TESTED = ((2, 6), (2, 9), (2, 13), (2, 14))  # the rows of docs/versions.md
+TESTED = ((2, 6), (2, 9), (2, 13), (2, 14), (2, 16))  # the rows of docs/versions.md
 
 
 def release(version: str) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from samedevice.virtual.compat import RELEASE
 from samedevice.virtual.handlers import Args, Kwargs
 from samedevice.virtual.labels import Label, label_of, tensors_in
 from samedevice.virtual.placement import SAME_DEVICE, Operand, first_difference, first_gpu, mismatch
@@ -69,6 +70,12 @@ def _ctc_loss(args: Args, kwargs: Kwargs) -> Label | None:
     return first_gpu(_operands(args, kwargs, "log_probs"))
 
 
+@_rule("__setitem__")
+def _assign(args: Args, kwargs: Kwargs) -> Label | None:
+    """A number goes in wherever the indices are. Seeing one device, 2.16 would take a shortcut that is stricter."""
+    return first_gpu(_operands(args, kwargs, "self")) if isinstance(args[2], int | float | complex) else None
+
+
 def _same_device(message: str, *names: str) -> Rule:
     def rule(args: Args, kwargs: Kwargs) -> None:
         _require_same(message, _operands((args,) if names == ("tensors",) else args, kwargs, *names))
@@ -93,7 +100,8 @@ RULES["inner"] = _same_device(
     "(while checking arguments for inner())",
     *("input", "other"),
 )
-RULES["cosine_similarity"] = _same_device(SAME_DEVICE + ", but found at least two devices, {} and {}!", "x1", "x2")
+if RELEASE >= (2, 13):  # 2.9 accepts a CPU scalar
+    RULES["cosine_similarity"] = _same_device(SAME_DEVICE + ", but found at least two devices, {} and {}!", "x1", "x2")
 RULES["meshgrid"] = _same_device("torch.meshgrid expects all tensors to have the same device", "tensors")
 RULES["block_diag"] = _same_device(
     "torch.block_diag: input tensors must all be on the same device. Found devices {} and {}", "tensors"

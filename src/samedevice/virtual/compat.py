@@ -1,5 +1,6 @@
 """PyTorch's private corners."""
 
+import re
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ cuda: Any = torch.cuda
 aten: Any = torch.ops.aten
 jit: Any = torch.jit
 TensorClass: Any = torch.Tensor
+
+# For behaviour that differs between releases and that no name gives away.
+RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
 AcceleratorError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 modes_off = C.DisableTorchFunction

@@ -82,7 +82,8 @@ def _compile_eagerly(eval_frame: Any) -> None:
 def install() -> None:
     around(C.ScriptFunction, "__call__")(_call_script)
     around(C.ScriptMethod, "__call__")(_call_script)
-    around(torch.jit, "load")(_load_script)
+    if hasattr(torch.jit, "load"):  # gone in 2.16
+        around(torch.jit, "load")(_load_script)
     after_import("torch._dynamo.eval_frame", _compile_eagerly)
 
     @around(torch, "compile")

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from samedevice.virtual.compat import RELEASE
+from samedevice.virtual.declarations import declaration
 from samedevice.virtual.labels import Label, label_of
 from samedevice.virtual.machine import HOST
 from samedevice.virtual.placement import (
@@ -41,9 +43,15 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 @_rule("""add sub rsub mul div floor_divide remainder fmod pow atan2 maximum minimum fmax fmin eq ne lt le gt ge
     bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ __ilshift__
-    __irshift__ copysign xlogy special_xlog1py special_zeta hypot heaviside ldexp dist""")
+    __irshift__ copysign xlogy special_xlog1py special_zeta heaviside ldexp dist""")
 def _binary(call: Call) -> Label | None:
     return iterator_check(call.operands, scalars=("self", "other", "exponent", "values"))
+
+
+@_rule("hypot")
+def _hypot(call: Call) -> Label | None:
+    facts = declaration(call.op)
+    return wrapper_check(call) if facts and facts.checked else iterator_check(call.operands, scalars=("self", "other"))
 
 
 @_rule("""special_hermite_polynomial_h special_hermite_polynomial_he special_laguerre_polynomial_l
@@ -73,7 +81,7 @@ def _addcmul(call: Call) -> Label | None:
                 f"CPU Scalar support for {each.name} argument is not supported when calling addcmul on CUDA tensors."
             )
             raise mismatch(message, other, each)
-    return label
+    return label if RELEASE >= (2, 7) else iterator_check(call.operands)
 
 
 @_rule("where")

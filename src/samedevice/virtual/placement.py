@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from samedevice.virtual.compat import RELEASE
 from samedevice.virtual.declarations import declaration
 from samedevice.virtual.errors import refused
 from samedevice.virtual.labels import Label, label_of, tensors_in
 from samedevice.virtual.machine import HOST
 
 SAME_DEVICE = "Expected all tensors to be on the same device"
+_WRAPPER = "got {name} is on {1}, different from other tensors on {0} (when checking argument"
+_OLD_WRAPPER = "found at least two devices, {0} and {1}! (when checking argument for argument {name}"
 
 
 class Operand(NamedTuple):
@@ -72,11 +75,9 @@ def wrapper_check(call: Call, operands: list[Operand] | None = None) -> Label | 
         method = (
             f"{call.name}_{overload}".removesuffix("_") if facts and facts.structured else f"{overload}_{call.name}"
         )
-        message = (
-            f"{SAME_DEVICE}, but got {pair[1].name} is on {pair[1].label.device}, different from other tensors on "
-            f"{pair[0].label.device} (when checking argument in method wrapper_CUDA_{method})"
-        )
-        raise mismatch(message, *pair)
+        wording = _WRAPPER if RELEASE >= (2, 8) else _OLD_WRAPPER
+        message = wording.format(*(each.label.device for each in pair), name=pair[1].name)
+        raise mismatch(f"{SAME_DEVICE}, but {message} in method wrapper_CUDA_{method})", *pair)
     return first_gpu(visited)
 
 

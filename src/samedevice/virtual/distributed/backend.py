@@ -16,18 +16,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samedevice.events.log import unchecked
 from samedevice.events.records import Lane
-from samedevice.patching import supply
+from samedevice.patching import around, supply
 from samedevice.virtual import machine
 from samedevice.virtual.compat import modes_off
-from samedevice.virtual.distributed import waiting, world
+from samedevice.virtual.distributed import carrier, waiting, world
 from samedevice.virtual.distributed.compat import c10d, native
 from samedevice.virtual.distributed.waiting import Operation
 from samedevice.virtual.errors import refused
 
 Transfer = Callable[[Any], None]  # moves the data, given the gloo group
 
-_FOR_EVER = datetime.timedelta(days=7)  # a rank on a CPU may be slow; hangs are found by other means
 _SHARED_GPU = (
     "NCCL error: invalid usage\nncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
     "Duplicate GPU detected : rank {} and rank {} both on CUDA device {}"
@@ -39,25 +39,20 @@ class Disagreement(Exception):
     """The ranks' operations do not fit together."""
 
 
-def _gloo_options() -> Any:
-    options = native.ProcessGroupGloo._Options()
-    options._devices = [native.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    options._timeout, options._threads = _FOR_EVER, 1
-    return options
-
-
 class _Options:
     def __init__(self, is_high_priority_stream: bool = False) -> None:
         self.is_high_priority_stream, self.config, self._timeout = is_high_priority_stream, SimpleNamespace(), None
 
 
 class ProcessGroupNCCL(native.ProcessGroupGloo):  # type: ignore[misc]
-    """C++ holds it as an idle gloo group of one. The real one connects at the first operation, as NCCL does."""
+    """C++ holds it as an idle gloo group. The real one connects at the first operation, as NCCL does."""
 
     Options = _Options
+    supports_splitting = False  # a new group comes to the same
 
-    def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
-        super().__init__(native.HashStore(), 0, 1, _gloo_options())
+    def __init__(self, store: Any, rank: int, size: int, options: Any = None, device: Any = None) -> None:
+        with carrier.without_greeting:
+            super().__init__(*carrier.idle(rank, size))
         self._store, self._rank, self._size, self._options = store, rank, size, options
         self._gloo: dict[tuple[int, ...], Any] = {}
         self._queues: dict[Lane, queue.Queue[Callable[[], None] | None]] = {}
@@ -84,9 +79,7 @@ class ProcessGroupNCCL(native.ProcessGroupGloo):  # type: ignore[misc]
         """The gloo group of all members, or of a sender and a receiver, who must not wait for the rest."""
         if pair not in self._gloo:
             rank, size = (pair.index(self._rank), 2) if pair else (self._rank, self._size)
-            store = native.PrefixStore(f"{pair}/", self._store.clone())
-            store.set_timeout(_FOR_EVER)
-            self._gloo[pair] = native.ProcessGroupGloo(store, rank, size, _gloo_options())
+            self._gloo[pair] = carrier.connect(self._store, f"{pair}/", rank, size)
         return self._gloo[pair]
 
     def submit(self, operation: Operation, transfer: Transfer, pair: tuple[int, ...], inline: bool) -> None:
@@ -165,7 +158,14 @@ def of(group: Any) -> ProcessGroupNCCL | None:
     return None
 
 
+def _bind_no_device(original: Callable[..., Any], options: Any) -> None:
+    unchecked("how this torch's new NCCL backend differs from that of 2.14, whose rules were applied")
+
+
 def install() -> None:
     supply(c10d, _NCCL_AVAILABLE=True, default_pg_nccl_timeout=datetime.timedelta(minutes=10))
     for module in (c10d, dist):
         supply(module, ProcessGroupNCCL=ProcessGroupNCCL)
+    if hasattr(c10d, "_nccl2_device"):
+        supply(c10d, ProcessGroupNCCL2=ProcessGroupNCCL, ProcessGroupNCCLLazy=ProcessGroupNCCL)
+        around(c10d, "_nccl2_device")(_bind_no_device)

@@ -19,9 +19,9 @@ from samedevice.events.sites import OURS, author, origin_here
 from samedevice.patching import around, on_undo
 from samedevice.virtual import machine
 from samedevice.virtual.compat import C, in_backward, modes_off
-from samedevice.virtual.distributed import backend, listeners, waiting, works, world
+from samedevice.virtual.distributed import backend, listeners, reductions, waiting, works, world
 from samedevice.virtual.distributed.backend import ProcessGroupNCCL, Transfer
-from samedevice.virtual.distributed.collectives import OPERATIONS, Place, Reduction
+from samedevice.virtual.distributed.collectives import OPERATIONS, Place
 from samedevice.virtual.distributed.compat import c10d, native
 from samedevice.virtual.errors import refusal_of, refused
 from samedevice.virtual.handlers import Function
@@ -65,9 +65,7 @@ def _planner_arguments(planner: Function, values: dict[str, Any], api: dict[str,
         if side in ("input", "output") and "split" not in name:
             name, value = f"{side}s", [value] if isinstance(value, Tensor) else value
         elif name == "reduce_op":
-            op = dist.ReduceOp.RedOpType(value.op())
-            # The dispatcher's copy of the op does not show its factor.
-            value = Reduction(op, api["op"].__getstate__()[1] if api and op == dist.ReduceOp.PREMUL_SUM else 1)
+            value = reductions.of(value, api)
         arguments[name] = value
     return {name: arguments[name] for name in _parameters(planner) if name in arguments}
 
@@ -221,4 +219,5 @@ def register() -> None:
     on_undo(register.cache_clear)
     around(dist.ProcessGroup, "barrier")(_barrier)
     around(dist.ProcessGroup, "recv_anysource")(_receive_from_any)
+    reductions.install()
     works.install()
