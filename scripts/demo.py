@@ -2,7 +2,8 @@
 
 import sys
 
-from environment import run, set_up
+from environment import TORCH, Environment
 
-set_up()
-sys.exit(run("samedevice", "run", "--gpus", "2", "examples/wrapped_twice.py"))
+venv = Environment()
+venv.set_up(TORCH, "numpy")
+sys.exit(venv.run("samedevice", "run", "--gpus", "2", "examples/wrapped_twice.py").returncode)

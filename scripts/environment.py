@@ -1,28 +1,36 @@
-"""Makes .venv in the checkout, with samedevice installed from it."""
+"""Virtual environments in the checkout, with samedevice installed from it."""
 
 import os
+import shutil
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
 TORCH = "torch==2.13.0"
 
 
-def run(*command):
-    path = os.pathsep.join([str(BIN), os.environ.get("PATH", "")])
-    return subprocess.run([BIN / command[0], *command[1:]], cwd=ROOT, env={**os.environ, "PATH": path}).returncode
+class Environment:
+    def __init__(self, folder=".venv"):
+        self.folder = ROOT / folder
+        self.bin = self.folder / ("Scripts" if os.name == "nt" else "bin")
 
+    def run(self, program, *arguments, **options):
+        path = os.pathsep.join([str(self.bin), os.environ.get("PATH", "")])
+        return subprocess.run([self.bin / program, *arguments], cwd=ROOT, env={**os.environ, "PATH": path}, **options)
 
-def set_up(extras=""):
-    """Does nothing if these extras are installed already and pyproject.toml has not changed since."""
-    stamp = BIN.parent / f"installed{extras}"
-    if stamp.exists() and stamp.stat().st_mtime > (ROOT / "pyproject.toml").stat().st_mtime:
-        return
-    print("Setting up .venv ...", file=sys.stderr, flush=True)
-    venv.create(BIN.parent, with_pip=True, symlinks=os.name != "nt")
-    if run("python", "-m", "pip", "install", "--quiet", TORCH, "numpy", "--editable", f".{extras}"):
-        sys.exit("The installation failed.")
-    stamp.touch()
+    def set_up(self, *packages, extras="", python=sys.executable, prefer_uv=False):
+        """Does nothing if this was installed before, and pyproject.toml has not changed since."""
+        wanted = [*packages, "--editable", f".{extras}"]
+        stamp, record = self.folder / f"installed{extras}", " ".join([python, *wanted])
+        changed = (ROOT / "pyproject.toml").stat().st_mtime
+        if stamp.exists() and stamp.stat().st_mtime > changed and stamp.read_text() == record:
+            return
+        print(f"Setting up {self.folder.name} ...", file=sys.stderr, flush=True)
+        if subprocess.run([python, "-m", "venv", self.folder]).returncode:
+            sys.exit(f"{python} could not make a virtual environment.")
+        uv = prefer_uv and shutil.which("uv")
+        installer = [uv, "pip", "install", "--python", self.folder] if uv else ["python", "-m", "pip", "install"]
+        if self.run(*installer, "--quiet", *wanted).returncode:
+            sys.exit("The installation failed.")
+        stamp.write_text(record)

@@ -5,9 +5,10 @@
 
 import sys
 
-from environment import run, set_up
+from environment import TORCH, Environment
 
-set_up("[dev]")
+venv = Environment()
+venv.set_up(TORCH, extras="[dev]")
 TIERS = {"--fast": "not slow and not exhaustive", "--all": ""}
 tier = next((TIERS[given] for given in sys.argv[1:] if given in TIERS), "not exhaustive")
 selection = ["-m", tier, *(given for given in sys.argv[1:] if given not in TIERS)]
@@ -18,4 +19,4 @@ CHECKS = [
     ["lint-imports"],
     ["pytest", "-q", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", *selection],
 ]
-sys.exit(any(run(*check) for check in CHECKS))
+sys.exit(any(venv.run(*check).returncode for check in CHECKS))

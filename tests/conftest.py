@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -46,26 +47,42 @@ def home(tmp_path_factory, monkeypatch):
     return folder
 
 
+def call(folder, *words, stdin="", env=None, timeout=300):
+    done = subprocess.run(
+        list(map(str, words)),
+        cwd=folder,
+        env={**os.environ, **(env or {})},
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=timeout,
+    )
+    file = folder / "report.json"
+    report = json.loads(file.read_text()) if file.exists() else {}
+    file.unlink(missing_ok=True)
+    return Run(done.returncode, done.stdout, done.stderr, report)
+
+
+def save(file, source):
+    file.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+
+
 @pytest.fixture
 def cli(tmp_path):
     """Call the installed command in an empty folder."""
+    return functools.partial(call, tmp_path, "samedevice")
 
-    def call(*words, stdin="", env=None, timeout=300):
-        done = subprocess.run(
-            ["samedevice", *map(str, words)],
-            cwd=tmp_path,
-            env={**os.environ, **(env or {})},
-            input=stdin,
-            capture_output=True,
-            encoding="utf-8",
-            timeout=timeout,
-        )
-        file = tmp_path / "report.json"
-        report = json.loads(file.read_text()) if file.exists() else {}
-        file.unlink(missing_ok=True)
-        return Run(done.returncode, done.stdout, done.stderr, report)
 
-    return call
+@pytest.fixture
+def python(tmp_path):
+    """Call Python there, after saving each keyword's text as a module of that name."""
+
+    def run(*words, **modules):
+        for name, source in modules.items():
+            save(tmp_path / f"{name}.py", source)
+        return call(tmp_path, sys.executable, *words)
+
+    return run
 
 
 @pytest.fixture
@@ -73,7 +90,7 @@ def rehearse(cli, tmp_path):
     """Save a program as train.py and run it, with these words in place of "train.py" if any are given."""
 
     def run(source, *words, command="run", **options):
-        (tmp_path / "train.py").write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+        save(tmp_path / "train.py", source)
         return cli(command, "--json", "report.json", *(words or ["train.py"]), **options)
 
     return run

@@ -31,10 +31,16 @@ def wheel(folder):
     return next((folder / "dist").glob("*.whl"))
 
 
-def git_url(folder):
+def commit(folder):
+    """Commit all that is there, and give the commit's hash."""
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "source"]):
-        call("git", *words, cwd=copy_of_source(folder) if words[0] == "init" else folder)
+        call("git", *words, cwd=folder)
+    return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=folder, text=True).strip()
+
+
+def git_url(folder):
+    commit(copy_of_source(folder))
     return f"git+{folder.as_uri()}"
 
 
@@ -55,3 +61,6 @@ def test_installed_copy_explains_a_founding_case(source, tmp_path):
     assert subprocess.run(command, cwd=tmp_path).returncode == 1
     (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
     assert (finding["rule"], [cause["line"] for cause in finding["causes"]]) == ("double-wrap", [25, 13])
+
+    (tmp_path / "test_it.py").write_text("import torch\ndef test_it():\n    torch.ones(1, device=2)\n")
+    call(python, "-m", "pytest", "-q", "-Werror::pytest.PytestWarning", "--virtual-gpus", 3, cwd=tmp_path)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from samedevice import __version__, rules
+from samedevice import __version__, completion, rules
 from samedevice.cards import CARDS
 from samedevice.files import home
 from samedevice.run import command, protection, session, settings
@@ -23,7 +23,13 @@ if TYPE_CHECKING:
 
 _EXIT_CODES = {"clean": 0, "findings": 1, "inconclusive": 3}
 _FILE = click.Path(path_type=Path)
-_IGNORE = click.option("--ignore", multiple=True, metavar="RULE", help="Leave out a rule's findings. May be repeated.")
+_IGNORE = click.option(
+    "--ignore",
+    multiple=True,
+    metavar="RULE",
+    shell_complete=completion.rule,
+    help="Leave out a rule's findings. May be repeated.",
+)
 _JSON = click.option("--json", "json_file", type=_FILE, metavar="FILE", help="Also write the report as JSON.")
 
 
@@ -50,7 +56,12 @@ def _job_options(function: Callable[..., int]) -> Callable[..., int]:
     """Those that run and compare share."""
     for option in reversed(
         [
-            click.option("--card", metavar="MODEL", help=f"Their model: {', '.join(CARDS)}.  [default: a100]"),
+            click.option(
+                "--card",
+                metavar="MODEL",
+                shell_complete=completion.card,
+                help=f"Their model: {', '.join(CARDS)}.  [default: a100]",
+            ),
             click.option("--spawn", is_flag=True, help="Start child processes as Windows and macOS do."),
             click.option(
                 "--quick", is_flag=True, help="Shorten loaders and loops, to reach every phase of a long job."
@@ -58,7 +69,7 @@ def _job_options(function: Callable[..., int]) -> Callable[..., int]:
             click.option("--timeout", type=float, metavar="S", help="End the job after this many seconds."),
             _IGNORE,
             _JSON,
-            click.argument("words", nargs=-1, metavar="[--] COMMAND..."),
+            click.argument("words", nargs=-1, metavar="[--] COMMAND...", shell_complete=completion.file),
         ]
     ):
         function = option(function)
@@ -85,7 +96,7 @@ def _deliver(report: Report, json_file: Path | None, html_file: Path | None = No
 def run(words: tuple[str, ...], json_file: Path | None, html_file: Path | None, **flags: Any) -> int:
     """Run COMMAND, unchanged, on virtual GPUs.
 
-    COMMAND is a Python script or any command line. The report goes to stderr.
+    COMMAND is a Python script, a notebook or any command line. The report goes to stderr.
     Exit status: 0 clean, 1 findings, 2 wrong usage, 3 inconclusive.
     """
     if not words:
@@ -176,7 +187,7 @@ def _explain_log(name: str) -> int:
 
 
 @samedevice.command()
-@click.argument("subject", required=False, metavar="[RULE | LOG | -]")
+@click.argument("subject", required=False, metavar="[RULE | LOG | -]", shell_complete=completion.rule_or_file)
 def explain(subject: str | None) -> int:
     """Show a RULE's page, or the likely causes of the error in a LOG from real GPUs.
 
@@ -196,6 +207,17 @@ def explain(subject: str | None) -> int:
         Console().print(Markdown(rules.get(subject).page))
     else:
         click.echo(rules.get(subject).page, nl=False)
+    return 0
+
+
+@samedevice.command("completion")
+@click.argument("shell", type=click.Choice(completion.SHELLS))
+def print_completion(shell: str) -> int:
+    """Print the script that makes a shell complete this command.
+
+    For bash or zsh, put eval "$(samedevice completion bash)" in the shell's start-up file.
+    """
+    click.echo(completion.script(samedevice, shell))
     return 0
 
 

@@ -104,7 +104,7 @@ def _add_crashes(report: Report, job: Job, ignore: Collection[str]) -> None:
             unexplained.insert(
                 0, f"the program failed{where}, and the rule that explains it, {finding.rule}, is ignored"
             )
-        else:
+        elif not (_is_knock_on(crash) and any(each.rule == finding.rule for each in report.findings)):
             _merge(report.findings, finding, crash.rank)
     if gaps:
         report.outcome = "unsupported"

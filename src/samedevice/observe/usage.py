@@ -15,8 +15,7 @@ from samedevice.events.log import emit
 from samedevice.events.records import Account, Usage
 from samedevice.events.sites import mark
 from samedevice.patching import around, on_undo
-from samedevice.virtual import machine
-from samedevice.virtual.allocator import on_first_use, pools
+from samedevice.virtual import allocator, machine
 from samedevice.virtual.compat import in_backward
 from samedevice.virtual.handlers import Function
 
@@ -38,7 +37,7 @@ def _add_point() -> None:
     global _next_point
     now = time.monotonic()
     _next_point = now + (now - _started) / _POINTS
-    for pool in pools[: machine.installed]:
+    for pool in allocator.pools[: machine.installed]:
         if pool.used:
             _timeline.extend((time.time(), machine.visible()[pool.gpu], size) for size in (pool.recent, pool.held))
             pool.recent = pool.held
@@ -48,7 +47,7 @@ def send() -> None:
     global _next_send, _timeline
     _next_send = time.monotonic() + _INTERVAL_S
     _add_point()
-    used = {machine.visible()[pool.gpu]: pool for pool in pools if pool.used}
+    used = {machine.visible()[pool.gpu]: pool for pool in allocator.pools if pool.used}
     points, _timeline = _timeline, []
     emit(
         Usage(
@@ -101,12 +100,12 @@ def _forget() -> None:
     activity.steps = 0
     samples.clear()
     _timeline.clear()
-    for pool in pools:
+    for pool in allocator.pools:
         pool.used = False
 
 
 def install() -> None:
     on_undo(register_optimizer_step_post_hook(_count_step).remove)
     around(torch.autograd, "_engine_run_backward")(_count_backward)
-    on_first_use.append(send)
+    allocator.on_first_use.append(send)
     system.after_fork(_forget)

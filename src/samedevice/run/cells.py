@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,8 @@ from typing import Any
 
 from samedevice import ipynb
 from samedevice.events import log
-from samedevice.run import environment
+from samedevice.patching import around
+from samedevice.run import environment, exits, tracebacks
 
 Runner = Callable[[str, str], None]  # gets a cell's name and its code, with the magics hidden
 
@@ -92,6 +94,13 @@ def _with_python_alone() -> Runner:
 def main(file: Path) -> None:
     cells = ipynb.code_cells(file.read_bytes())
     os.chdir(file.parent)
+
+    @around(sys, "excepthook")
+    def show(original: Any, kind: type, error: BaseException, trace: Any) -> None:
+        """Python's own would look for each cell's lines in a file."""
+        exits.record(error)
+        traceback.print_exception(kind, error, tracebacks.strip(error))
+
     os.environ.setdefault("MPLBACKEND", "agg")
     sys.argv[:], sys.path[0] = [str(file)], str(file.parent)
     run = _with_ipython() if importlib.util.find_spec("IPython") else _with_python_alone()

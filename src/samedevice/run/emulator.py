@@ -15,7 +15,7 @@ from samedevice.events.records import Caution, Misfit, TorchLoaded
 from samedevice.observe import crash, silent, usage
 from samedevice.run import environment, exits, versions
 from samedevice.run.snapshot import Snapshot
-from samedevice.virtual import driver, machine
+from samedevice.virtual import allocator, driver, machine
 
 _OBSERVATIONS = ("observe", "events.activity", "events.sites")
 _SELF_CHECK_S = 30
@@ -52,6 +52,7 @@ def forget() -> None:
     """Begin another program on the same GPUs. Its tensors and wrappers may be older, so those stay known."""
     _unobserved[0].restore()
     machine.recover()
+    allocator.forget_use()
 
 
 @contextlib.contextmanager

@@ -21,6 +21,8 @@ def _without_plumbing(frames: list[tuple[str, str, Any]]) -> list[Any]:
         file = entry[0]
         if is_ours(file):
             detour = True
+            if all("runpy" in each[0] for each in kept):
+                kept.clear()  # it only started one of our modules
             if kept and kept[-1][1] == "handle_torch_function":
                 del kept[-2:]  # its caller appears again, past the test for overrides
         elif not (detour and file.endswith("_ops.py")):

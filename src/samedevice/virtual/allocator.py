@@ -84,6 +84,12 @@ on_first_use: list[Callable[[], None]] = []
 pools = [Pool(gpu) for gpu in range(MAX_GPUS)]
 
 
+def forget_use() -> None:
+    """For the next program in this process. What is held stays held."""
+    for pool in pools:
+        pool.used, pool.lifetime_peak = False, pool.held
+
+
 def segments(size: int) -> int:
     return -(-size // _SEGMENT) * _SEGMENT
 

@@ -10,7 +10,7 @@ def explain(crash: Crash) -> Finding | None:
         return None
     message = "a forked process uses CUDA, which its parent had already started"
     in_loader = "DataLoader worker" in crash.message
-    fix = 'start the process with "spawn"'
+    fix = 'leave CUDA alone until after the fork, or start the process with "spawn"'
     if in_loader:
         fix = "keep the dataset and collate_fn on the CPU, and move each batch in the training loop"
     loader = (crash.loader.made if crash.loader and in_loader else None, "this loader forks its workers")

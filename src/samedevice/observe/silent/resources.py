@@ -18,8 +18,7 @@ from samedevice.files import guard
 from samedevice.observe import data_parallel, modules
 from samedevice.observe.silent.replicas import is_due
 from samedevice.patching import after_import, around
-from samedevice.virtual import machine
-from samedevice.virtual.allocator import on_first_use, pools
+from samedevice.virtual import allocator, machine
 from samedevice.virtual.compat import modes_off
 from samedevice.virtual.distributed import listeners
 from samedevice.virtual.handlers import Function
@@ -42,7 +41,7 @@ def _on_write(path: str, appends: bool) -> None:
 
 
 def _on_first_use() -> None:
-    _first_used.update({pool.gpu: user_site() for pool in pools if pool.used and pool.gpu not in _first_used})
+    _first_used.update({pool.gpu: user_site() for pool in allocator.pools if pool.used and pool.gpu not in _first_used})
 
 
 def _on_model(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -95,7 +94,7 @@ def _send_late_variable() -> None:
 
 def install() -> None:
     guard.on_write.append(_on_write)
-    on_first_use.append(_on_first_use)
+    allocator.on_first_use.append(_on_first_use)
     modules.on_call.append(_on_model)
     listeners.on_collective.append(_on_collective)
     after_import("accelerate.accelerator", _watch_prepare)
@@ -104,7 +103,7 @@ def install() -> None:
 
 def send() -> None:
     _send_late_variable()
-    used = {machine.visible()[pool.gpu]: pool for pool in pools if pool.used}
+    used = {machine.visible()[pool.gpu]: pool for pool in allocator.pools if pool.used}
     if log.job and used:
         log.emit(
             GpuUse(

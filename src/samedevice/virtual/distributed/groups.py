@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from typing import Any
 
 import torch
@@ -24,7 +25,10 @@ def _join(original: Function, *args: Any, **kwargs: Any) -> Any:
         os.environ["GLOO_SOCKET_IFNAME"] = system.LOOPBACK
     intercept.register()
     mark("process group")
+    hook = sys.excepthook
     result = original(*args, **kwargs)
+    sys.excepthook, with_rank = hook, sys.excepthook
+    supply(sys, excepthook=with_rank)  # torch's own, set again so that it goes when the GPUs do
     log.rank, size = dist.get_rank(), dist.get_world_size()
     if dist.get_backend() != "fake":
         world.join(c10d._get_default_store(), log.rank, size)
