@@ -65,7 +65,7 @@ def test_a_device_assert_is_no_index_error_and_ends_cuda(rehearse):
             print("host")
         try:
             x[torch.tensor([5])]
-        except torch.AcceleratorError:
+        except getattr(torch, "AcceleratorError", RuntimeError):
             print("device", torch.ones(1).item())
         x + 1
     """)

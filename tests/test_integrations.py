@@ -1,13 +1,13 @@
 """The pre-commit hook, shell completion and the workflows."""
 
 import os
-import re
 import shutil
 import sys
 
 import pytest
 import yaml
 from conftest import call
+from test_docs import blocks
 from test_packaging import ROOT, commit, copy_of_source
 
 EXAMPLE = (ROOT / "examples" / "wrapped_twice.py").read_text()
@@ -15,8 +15,7 @@ EXAMPLE = (ROOT / "examples" / "wrapped_twice.py").read_text()
 
 def snippet(kind, start):
     """The block of docs/ci.md that begins so."""
-    blocks = re.findall(rf"```{kind}\n(.*?)```", (ROOT / "docs" / "ci.md").read_text(), re.DOTALL)
-    return next(block for block in blocks if block.startswith(start))
+    return next(block for block in blocks("docs/ci.md", kind) if block.startswith(start))
 
 
 @pytest.mark.slow

@@ -60,6 +60,6 @@ def test_the_table_has_a_row_for_each_tested_release():
 @pytest.mark.slow
 def test_one_command_gives_a_row(python):
     release = version("torch").partition("+")[0]
-    run = python(ROOT / "scripts" / "versions.py", release, "--venv", sys.prefix, "--cases", "wrapped-again")
+    run = python(ROOT / "scripts" / "versions.py", release, "--venv", sys.prefix, "--cases", "wrapped-again-by")
     assert run.code == 0, run.stdout + run.stderr
     assert re.search(rf"^\| {release} \|.* of 438 .*\| 1 of 1 \|$", run.stdout, re.MULTILINE)

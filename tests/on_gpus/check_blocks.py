@@ -9,6 +9,7 @@ import queue
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 import types
 
@@ -67,20 +68,22 @@ def is_ours(value):
 
 
 def test_everything_is_restored():
-    train("cpu")  # what torch sets up at first use is not our doing
+    train("cpu")  # what is set up at first use is not our doing
+    tempfile.TemporaryDirectory().cleanup()
     before = everything()
     with virtual_gpus(2):
         train()
+        nn.DataParallel(nn.Linear(1, 1).cuda())(torch.ones(2, 1))
         dist.init_process_group("nccl", rank=0, world_size=1, store=dist.HashStore())
         dist.all_reduce(torch.ones(1, device="cuda"))
         assert sum(map(is_ours, everything().values())) > 100
     after = everything()
-    plain = (bool, int, str, type(None))
+    plain = {bool, int, str, type(None)}  # counters and flags of the libraries
     changed = [
         key
         for key, value in before.items()
         if key not in after or (after[key] != value if key[0] == "environ" else after[key] is not value)
-        if key[0] in ("environ", "meta_path", "thread") or type(value) not in plain
+        if key[0] in ("environ", "meta_path", "thread") or not {type(value), type(after.get(key))} <= plain
     ]
     assert changed == []
     assert [key for key in after.keys() - before.keys() if key[0] in ("environ", "meta_path", "thread")] == []

@@ -33,6 +33,14 @@ def set_origin(value: Any, label: Label) -> None:
             set_origin(item, label)
 
 
+def length_of(sized: Any) -> int | None:
+    """None for a stream."""
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def samplers_in(sampler: Any) -> list[Any]:
     """It, and those that it draws from, the innermost last."""
     inner = next(
@@ -59,10 +67,7 @@ def install() -> None:
         if site := made_at.get(loader):
             marks["loader"] = site
         iterator = original(loader)
-        try:
-            length = len(loader) if loader._dataset_kind == dataloader._DatasetKind.Map else None
-        except (TypeError, NotImplementedError):
-            length = None
+        length = length_of(loader) if loader._dataset_kind == dataloader._DatasetKind.Map else None
         progress[site] = Batches(0, length or progress.get(site, Batches(0, None)).length)
         _started[iterator] = site
         return iterator

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils import data
 
 from samedevice.events.sites import Site
-from samedevice.observe.loaders import made_at, shuffles
+from samedevice.observe.loaders import length_of, made_at, shuffles
 from samedevice.patching import supply
 from samedevice.quick import plan
 
@@ -46,11 +46,8 @@ def install() -> None:
 
     def index_sampler(loader: Any) -> Any:
         sampler = stock.fget(loader)
-        try:
-            length = len(sampler)
-        except (TypeError, NotImplementedError):  # a stream, which the loop over it ends
-            return sampler
-        if length <= (_SHORT if shuffles(sampler) else _SHORT_IN_ORDER):
+        length = length_of(sampler)  # a stream has none, and the loop over it ends it
+        if length is None or length <= (_SHORT if shuffles(sampler) else _SHORT_IN_ORDER):
             return sampler
         return _Cut(sampler, length, made_at.get(loader))
 

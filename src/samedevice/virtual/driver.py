@@ -6,13 +6,15 @@ import copy
 import os
 from collections.abc import Callable
 
+from torch.nn.parallel import _functions
+
 from samedevice.cards import Card
 from samedevice.virtual import allocator, machine
 from samedevice.virtual.compat import C, cuda
 
 
 def start(gpus: int, card: Card) -> Callable[[], None]:
-    """Returns a function that puts back what torch.cuda remembered of the machine before."""
+    """Returns a function that puts back what torch remembered of the machine before."""
     fresh = {
         "_initialized": False,
         "_cached_device_count": None,
@@ -22,9 +24,15 @@ def start(gpus: int, card: Card) -> Callable[[], None]:
     }
     before = {name: getattr(cuda, name) for name in fresh}
     vars(cuda).update(fresh)
+    scatter_streams, _functions._streams = _functions._streams, None  # one a GPU
     machine.build(gpus, card)
     allocator.pools[:] = [allocator.Pool(pool.gpu) for pool in allocator.pools]
-    return lambda: vars(cuda).update(before)
+
+    def put_back() -> None:
+        vars(cuda).update(before)
+        _functions._streams = scatter_streams
+
+    return put_back
 
 
 def confine_real_gpus(visible: str) -> None:

@@ -54,7 +54,10 @@ def _set(func: Function, args: Args, kwargs: Kwargs) -> Any:
             f'"{storage.device}".  This is no longer allowed; the devices must match.'
         )
         raise refused("mismatch", RuntimeError(message), ("self", tensor))
-    return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    if storage._label and label_of(tensor) is None:  # 2.6 gives mapped memory a second Python object
+        put(tensor, storage._label)
+    return result
 
 
 def install() -> None:

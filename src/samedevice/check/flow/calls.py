@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from samedevice.check.flow import attributes, library, methods, modules, wrappers
+from samedevice.check.flow import attributes, creation, forward, library, methods, modules, wrappers
 from samedevice.check.flow.state import Call, Walk
 from samedevice.check.flow.values import (
     Class,
@@ -95,7 +95,7 @@ def invoke(walk: Walk, function: Any, call: Call) -> Any:
         own = attributes.method_of(function.cls, "__call__", function) or attributes.method_of(
             function.cls, "forward", function
         )
-        return _run(walk, own, call) if own else library.call_object(walk, function, call)
+        return _run(walk, own, call) if own else forward.call(walk, function, call)
     return unknown(walk, call)
 
 
@@ -113,7 +113,7 @@ def instantiate(walk: Walk, cls: Class, call: Call) -> Any:
         return unknown(walk, call)
     thing = Thing("module" if is_module else "object", call.at, next(iter(paths), ""), cls)
     if is_module:
-        thing.attributes.update({"@device": library.default_device(walk), "@training": True})
+        thing.attributes.update({"@device": creation.default_device(walk), "@training": True})
     if constructor := attributes.method_of(cls, "__init__", thing):
         _run(walk, constructor, call)
     else:

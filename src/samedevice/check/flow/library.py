@@ -7,16 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from samedevice.check.flow import attributes, builtins, modules, tensors, wrappers
-from samedevice.check.flow.state import KEYWORD_ONLY, Call, Clash, Walk
+from samedevice.check.flow import attributes, builtins, creation, modules, tensors, wrappers
+from samedevice.check.flow.state import KEYWORD_ONLY, Call, Walk
 from samedevice.check.flow.values import (
-    CPU,
     GPU,
     Const,
     Device,
-    Each,
     Items,
-    Origin,
     Rank,
     Tensor,
     Thing,
@@ -24,12 +21,8 @@ from samedevice.check.flow.values import (
     constant,
     is_a,
     mapped,
-    parts,
 )
 
-_SIZED = {"zeros": 0, "ones": 0, "empty": 0, "rand": 0, "randn": 0, "full": 0, "randint": -1}
-_FACTORIES = {"arange": 1, "linspace": 1, "randperm": 1, "eye": 2, "hann_window": 1}
-_FROM_DATA = ("tensor", "FloatTensor", "LongTensor")
 LOSSES = (
     "cross_entropy",
     "mse_loss",
@@ -40,70 +33,6 @@ LOSSES = (
 )
 _MODEL_CLASS = re.compile(r"transformers\.(?:.*\.)?\w+(?:Model|For[A-Z]\w+)(\.from_pretrained|\.from_config)?")
 _TOKENIZER = re.compile(r"transformers\.\w*Tokenizer(Fast)?(\.from_pretrained)?")
-
-
-def default_device(walk: Walk) -> Device | None:
-    return None if walk.project.mentions(r"set_default_(device|tensor_type)|with torch\.device|init_module") else CPU
-
-
-def _size(call: Call) -> int:
-    """The dimensions that a factory's result has at least."""
-    if call.name in _FACTORIES:
-        return _FACTORIES[call.name]
-    given = call.kwargs.get("size", call.args[_SIZED.get(call.name, 0)] if call.args else None)
-    if type(given) is Items:
-        return len(given.values) if call.name in _SIZED else 1
-    if call.name in _FROM_DATA:
-        return int(type(given) is Each)
-    numbers = len(call.args) > 1 or type(constant(given)) is int
-    return len(call.args) if numbers and call.name not in ("full", "randint") else 0
-
-
-def _create(walk: Walk, call: Call) -> Tensor | None:
-    if call.name in _FROM_DATA and any(type(each) is Tensor for each in parts(call.argument(0, "data"))):
-        return None
-    named = "device" in call.kwargs or "out" in call.kwargs or "**" in call.kwargs
-    device = tensors.as_device(call.kwargs.get("device")) if named else default_device(walk)
-    if device and named:
-        walk.tell("device_used", call.at, device)
-    # torch.tensor(x) of an unknown x follows it if it is a tensor.
-    unsure = call.name == "tensor" and call.argument(0, "data") is None and not named
-    return Tensor(None if unsure else device, _size(call), Origin("created", call.at))
-
-
-def _layer(walk: Walk, call: Call) -> Any:
-    if call.name == "Parameter":
-        value = call.argument(0, "data")
-        return replace(value if type(value) is Tensor else Tensor(None), is_parameter=True)
-    if call.name in ("ParameterList", "ParameterDict"):
-        return None
-    device = (
-        tensors.as_device(call.kwargs.get("device")) if {"device", "**"} & call.kwargs.keys() else default_device(walk)
-    )
-    layer = Thing("module", call.at, call.path, attributes={"@device": device, "@training": True})
-    if call.name in ("Sequential", "ModuleList", "ModuleDict"):
-        layer.attributes["@layers"] = (
-            Items(tuple(call.args)) if call.name == "Sequential" else call.argument(0, "modules")
-        )
-        if call.is_open or not all(map(modules.is_module, parts(layer["layers"]))):
-            layer.attributes["@open"] = True
-    layer.attributes["@recurrent"] = call.at if call.name in ("LSTM", "GRU", "RNN") else None
-    return layer
-
-
-def _loader(walk: Walk, call: Call) -> Thing:
-    dataset = call.argument(0, "dataset")
-    loader = Thing("loader", call.at, attributes={"@call": call, "@drop-in": call.path.startswith("samedevice")})
-    rows = dataset["rows"] if is_a(dataset, "dataset") else dataset if type(dataset) is Tensor else None
-    collates = call.argument(6, "collate_fn", Const(None)) != Const(None)
-
-    def batch(leaf: Any) -> Any:
-        device = leaf.device if type(leaf) is Tensor and not collates else None
-        return Tensor(device, 1, Origin("loaded", call.at), loader=loader, holds_tensors=leaf is None)
-
-    loader.attributes["@batch"] = mapped(batch, None if collates else rows)
-    loader.attributes["sampler"] = call.kwargs.get("sampler")
-    return loader
 
 
 def _autocast(walk: Walk, call: Call) -> Thing:
@@ -191,7 +120,7 @@ _BY_NAME: dict[str, Callable[[Walk, Call], Any]] = {
     "get_rank": lambda walk, call: Rank(),
     "init_process_group": _start,
     "spawn": _spawn,
-    "DataLoader": _loader,
+    "DataLoader": creation.loader,
     "TensorDataset": lambda walk, call: Thing(
         "dataset", call.at, attributes={"@rows": None if call.is_open else Items(tuple(call.args))}
     ),
@@ -213,7 +142,7 @@ _BY_NAME: dict[str, Callable[[Walk, Call], Any]] = {
     "set_default_tensor_type": _set_default,
     "pad_packed_sequence": _pad_packed,
     "manual_seed": lambda walk, call: modules.lose_sight(walk, *call.args),
-    **dict.fromkeys((*_SIZED, *_FACTORIES, *_FROM_DATA), _create),
+    **dict.fromkeys(creation.NAMES, creation.tensor),
 }
 
 
@@ -221,10 +150,10 @@ def _of_torch(walk: Walk, call: Call) -> Any:
     name, path = call.name, call.path
     if name in wrappers.STYLES:
         return wrappers.wrap(walk, wrappers.STYLES[name], call.argument(0, "module"), call)
-    if name in _BY_NAME and not (name in _FROM_DATA and path != f"torch.{name}"):
+    if name in _BY_NAME and not (name in creation.FROM_DATA and path != f"torch.{name}"):
         return _BY_NAME[name](walk, call)
     if path.startswith("torch.nn.") and name[0].isupper():
-        return _layer(walk, call)
+        return creation.layer(walk, call)
     if path.startswith("torch.optim.") and is_a(weights := call.argument(0, "params"), "parameters"):
         return Thing("optimizer", call.at, attributes={"@of": weights["of"]})
     first = call.argument(0, "input")
@@ -259,7 +188,7 @@ def call(walk: Walk, call: Call) -> Any:
     if path == "samedevice.DataParallel":
         return wrappers.wrap(walk, "drop-in", call.argument(0, "module"), call)
     if path == "samedevice.DataLoader":
-        return _loader(walk, call)
+        return creation.loader(walk, call)
     if path == "samedevice.unwrap":
         return modules.bare(call.argument(0, "model"))
     if name == "FullyShardedDataParallelPlugin":
@@ -276,44 +205,5 @@ def call(walk: Walk, call: Call) -> Any:
         return Thing("tokenizer", call.at)
     if _MODEL_CLASS.fullmatch(path) or (package == "torchmetrics" and name[0].isupper()):
         placed = call.kwargs.keys() & {"device_map", "quantization_config", "load_in_8bit", "load_in_4bit", "**"}
-        return Thing("module", call.at, path, attributes={"@device": None if placed else default_device(walk)})
+        return Thing("module", call.at, path, attributes={"@device": None if placed else creation.default_device(walk)})
     return modules.lose_sight(walk, *call.args, *call.kwargs.values())
-
-
-def call_object(walk: Walk, thing: Thing, call: Call) -> Any:
-    """A call of one of the libraries' modules, or of a tokenizer."""
-    if thing.kind == "tokenizer":
-        as_tensors = call.kwargs.get("return_tensors") == Const("pt")
-        return Tensor(CPU, 1, Origin("tokenized", call.at), holds_tensors=True) if as_tensors else None
-    if thing.kind != "module" or thing.cls:
-        return modules.lose_sight(walk, *call.args, *call.kwargs.values())
-    name, device = thing.path.rpartition(".")[2], thing["device"]
-    if name == "Sequential":
-        value = call.argument(0, "input")
-        for layer in () if thing["open"] else thing["layers"].values:
-            value = walk.invoke(layer, call._replace(receiver=layer, args=[value], kwargs={}))
-        return None if thing["open"] else value
-    given = [(value, call.written(position)) for position, value in enumerate(call.args)]
-    given += [(value, call.written(KEYWORD_ONLY, key)) for key, value in call.kwargs.items()]
-    first = call.argument(0, "input")
-    if name.endswith("Loss") and thing.path.startswith("torch."):
-        result = tensors.combine(walk, call.at, given) or Tensor(None)
-        return Tensor(result.device, scalar="reduc" not in thing.at.text)
-    if not modules.has_weights(thing):
-        return Tensor(first.device, int(bool(first.dims)), first.origin) if type(first) is Tensor else None
-    for value, written in given:
-        for leaf in parts(value):
-            if type(leaf) is Tensor and tensors.apart(leaf.device, device):
-                walk.tell(
-                    "clash",
-                    Clash(call.at, leaf, written if leaf is value else None, thing, call.at.at(call.at.node.func)),
-                )
-                return None
-    if (
-        thing.path.startswith("torch.")
-        and not thing["recurrent"]
-        and name != "MultiheadAttention"
-        and "Cell" not in name
-    ):
-        return Tensor(device, 1, ragged=getattr(first, "ragged", None))
-    return Tensor(device, 1, holds_tensors=True) if thing.path.startswith("transformers.") else None

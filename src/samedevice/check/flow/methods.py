@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from samedevice.check.flow import attributes, library, modules, tensors, wrappers
+from samedevice.check.flow import attributes, forward, modules, tensors, wrappers
 from samedevice.check.flow.state import Call, Walk
 from samedevice.check.flow.values import (
     GPU,
@@ -50,7 +50,7 @@ def _of_module(walk: Walk, module: Thing, call: Call) -> Any:
         value = call.argument(1, "tensor")
         walk.write(module.attributes, key, replace(value, is_parameter=True) if type(value) is Tensor else None)
     elif name == "generate" and not module.cls and module.kind == "module":
-        return library.call_object(walk, module, call)
+        return forward.call(walk, module, call)
     elif name not in ("load_state_dict", "zero_grad", "log", "save_pretrained"):
         modules.lose_sight(walk, module, *call.args)
     return None

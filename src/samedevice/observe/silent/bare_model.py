@@ -7,12 +7,11 @@ import functools
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from samedevice import system
 from samedevice.events import log
@@ -38,11 +37,17 @@ def _threads() -> int:
     return psutil.Process().num_threads()
 
 
-def _tensors(output: Any) -> dict[str, Tensor]:
-    leaves = tree_flatten_with_path(output)[0]
-    return {
-        f"output{keystr(path)}": leaf for path, leaf in leaves if isinstance(leaf, Tensor) and checksums.is_plain(leaf)
-    }
+def _tensors(output: Any, path: str = "output") -> dict[str, Tensor]:
+    """Through what DataParallel can gather. torch's pytree would raise on a class that is registered without keys."""
+    if isinstance(output, Tensor):
+        return {path: output} if checksums.is_plain(output) else {}
+    parts: dict[str, Any] = {}
+    if isinstance(output, Mapping):
+        parts = {f"[{key!r}]": value for key, value in output.items()}
+    elif isinstance(output, list | tuple):
+        fields = getattr(output, "_fields", None)
+        parts = {f".{fields[index]}" if fields else f"[{index}]": value for index, value in enumerate(output)}
+    return {name: tensor for step, part in parts.items() for name, tensor in _tensors(part, path + step).items()}
 
 
 def _gap(found: Tensor, expected: Tensor) -> float:

@@ -52,13 +52,6 @@ def _describe_sampler(facts: Pass, sampler: Any, whole: int) -> None:
             facts.has_repeats = (sampler.num_processes - 1 - sampler.process_index) * share < facts.repeats
 
 
-def _length(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None
-
-
 def _begin(loader: Any) -> _Walk:
     site = loaders.made_at.get(loader)
     _numbers[site] += 1
@@ -71,7 +64,7 @@ def _begin(loader: Any) -> _Walk:
         shuffles=loaders.shuffles(loader._index_sampler),
     )
     is_map = loader._dataset_kind == dataloader._DatasetKind.Map
-    if is_map and (whole := _length(loader.dataset)):
+    if is_map and (whole := loaders.length_of(loader.dataset)):
         facts.whole = whole
         for sampler in samplers:
             _describe_sampler(facts, sampler, whole)
@@ -82,7 +75,7 @@ def _begin(loader: Any) -> _Walk:
                 facts.dataset = checksums.of_dataset(loader.dataset)
     if facts.number <= _PASSES:
         _kept.append(facts)
-    return _Walk(facts, _length(loader) if is_map else None)
+    return _Walk(facts, loaders.length_of(loader) if is_map else None)
 
 
 def _take(walk: _Walk, batch: Any) -> None:

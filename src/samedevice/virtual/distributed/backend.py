@@ -75,6 +75,11 @@ class ProcessGroupNCCL(native.ProcessGroupGloo):  # type: ignore[misc]
     def options(self) -> Any:
         return self._options
 
+    def _nothing(self, *_: Any) -> None:
+        """What torch.distributed asks of NCCL alone, about communicators and timeouts."""
+
+    _shutdown = _group_start = _group_end = _add_ephemeral_timeout = perform_nocolor_split = _nothing
+
     def _connect(self, pair: tuple[int, ...]) -> Any:
         """The gloo group of all members, or of a sender and a receiver, who must not wait for the rest."""
         if pair not in self._gloo:

@@ -1,0 +1,70 @@
+"""The README's commands and the guides' examples, run as they are written."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import nbformat
+import pytest
+from conftest import call
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples" / "wrapped_twice.py"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, kind):
+    return re.findall(rf"```{kind}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+COMMANDS = [
+    line.partition("#")[0].strip()
+    for block in blocks("README.md", "sh")
+    for line in block.splitlines()
+    if line.startswith(("samedevice", "pytest"))
+]
+
+
+def test_the_readme_shows_what_the_example_prints():
+    (block,) = blocks("README.md", "console")
+    command, shown = re.fullmatch(r"\$ (.*?)\n.*?\n\n(.*)", block, re.DOTALL).groups()
+    run = call(ROOT, *shlex.split(command), env={"COLUMNS": "200"})
+    assert run.code == 1
+    assert shown in run.stderr.replace("\\", "/")
+    assert shlex.split(command) == re.findall(r'"([^"]+)"', (ROOT / "scripts" / "demo.py").read_text().splitlines()[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_of_the_readme_names_the_fault(command, tmp_path):
+    shutil.copy(EXAMPLE, tmp_path / "train.py")
+    (tmp_path / "test_train.py").write_text("def test_train():\n    import train\n")
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(EXAMPLE.read_text())]), tmp_path / "job.ipynb"
+    )
+    if "job.log" in command:
+        (tmp_path / "job.log").write_text(call(tmp_path, "samedevice", "run", "train.py").stderr.partition("error[")[0])
+    run = call(tmp_path, *shlex.split(command))
+    if "--fix" in command:
+        assert (run.code, call(tmp_path, "samedevice", "run", "train.py").code) == (0, 0)
+    else:
+        assert (run.code, "double-wrap" in run.stdout + run.stderr) == (1, True), run.stdout + run.stderr
+
+
+@pytest.mark.slow
+def test_the_examples_of_the_guides(python):
+    run = python("example.py", example=blocks("docs/python.md", "python")[0])
+    assert (run.code, "error[gpu-to-numpy]" in run.stderr) == (0, True), run.stderr
+    run = python("-m", "pytest", "-q", test_example=blocks("docs/pytest.md", "python")[0])
+    assert run.stdout.splitlines()[-1].startswith("4 passed"), run.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", file.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
