@@ -31,6 +31,11 @@ class Run:
         return [finding["rule"] for finding in self.report["findings"] if finding["severity"] == "note"]
 
     @property
+    def unchecked(self):
+        """Without what every job of several ranks gets on 2.16."""
+        return [each for each in self.report["unchecked"] if "new NCCL backend" not in each]
+
+    @property
     def lines(self):
         """Those of the first finding: where it fails, then its causes."""
         finding = self.report["findings"][0]

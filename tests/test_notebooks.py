@@ -137,6 +137,17 @@ def test_run_with_notebook_launcher(run_notebook):
     assert ("gathered 2.0 cuda:0" in run.stdout, run.report["covered"]["processes"]) == (True, 2)
 
 
+def test_a_failure_inside_a_magic_fails_the_run(run_notebook):
+    run = run_notebook("%time 1 / 0", "print('went on')")
+    assert (run.report["outcome"], "went on" in run.stdout) == ("crashed", False)
+
+
+def test_run_takes_any_case_of_the_suffix_and_any_locale(cli, tmp_path):
+    nbformat.write(notebook("print('é')\n1 / 0"), tmp_path / "JOB.IPYNB")
+    run = cli("run", "--json", "report.json", "JOB.IPYNB", env={"PYTHONIOENCODING": "ascii"})
+    assert (run.stdout, [(each["cell"], each["line"]) for each in run.report["failures"]]) == ("\\xe9\n", [(1, 2)])
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

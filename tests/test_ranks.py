@@ -45,7 +45,7 @@ def test_nccl_accepts_and_refuses_and_a_slow_rank_is_no_hang(cli):
     # It sends GPU tensors as objects, and gathers onto GPU 0, on purpose.
     run = cli("run", "--ignore", "memory-on-other-gpu", "--json", "report.json", *torchrun(3), JOBS / "nccl.py")
     run.assert_clean()
-    assert (run.stdout, run.report["covered"]["processes"], run.report["unchecked"]) == ("ok\n", 3, [])
+    assert (run.stdout, run.report["covered"]["processes"], run.unchecked) == ("ok\n", 3, [])
 
 
 @pytest.mark.slow
@@ -62,7 +62,7 @@ def test_nccl_accepts_and_refuses_and_a_slow_rank_is_no_hang(cli):
 def test_strategies_reach_the_weights_of_one_process(cli, ranks, names):
     run = cli("run", "--json", "report.json", *torchrun(ranks), JOBS / "strategies.py", *names.split())
     run.assert_clean()
-    assert (run.stdout.split()[::2], run.report["unchecked"]) == (names.split(), [])
+    assert (run.stdout.split()[::2], run.unchecked) == (names.split(), [])
 
 
 @pytest.mark.slow
@@ -72,7 +72,7 @@ def test_frameworks_are_clean(cli, framework, strategy):
     launcher = {"accelerate": accelerate_launch(), "trainer": torchrun(2)}.get(framework, [])
     run = cli("run", "--json", "report.json", *launcher, JOBS / "frameworks.py", framework, strategy)
     run.assert_clean()
-    assert (run.report["covered"]["processes"], run.report["covered"]["saving"], run.report["unchecked"]) == (
+    assert (run.report["covered"]["processes"], run.report["covered"]["saving"], run.unchecked) == (
         2,
         True,
         [],

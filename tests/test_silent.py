@@ -65,4 +65,4 @@ def test_comparing_with_the_bare_model_disturbs_nothing(rehearse):
     """
     run = rehearse(source)
     run.assert_clean()
-    assert (run.stdout, run.report["unchecked"]) == ("called\n" * 2, [])
+    assert (run.stdout, run.unchecked) == ("called\n" * 2, [])

@@ -24,7 +24,7 @@ def cell_name(file: str, number: int) -> str:
 
 
 def split_name(name: str) -> tuple[str, int | None]:
-    found = re.fullmatch(r"(.+\.ipynb):cell (\d+)", name)
+    found = re.fullmatch(r"(?i)(.+\.ipynb):cell (\d+)", name)
     return (found[1], int(found[2])) if found else (name, None)
 
 

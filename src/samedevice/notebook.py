@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import linecache
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ class _Extension:
         self._shell = shell
         self._block: Block | None = None
         self._said: set[str] = set()
+        self._shown: BaseException | None = getattr(sys, "last_value", None)
 
     def open(self, line: str = "") -> None:
         """%virtual_gpus N [MODEL]: start again on this many GPUs. Make the model and its tensors again too."""
@@ -50,8 +53,10 @@ class _Extension:
         if self._block is None:
             return
         self._name_cells(result)
-        error = result.error_in_exec if isinstance(result.error_in_exec, Exception) else None
-        report = self._block.explanation(error)
+        # IPython 8's %time shows an exception itself, and lets the cell pass.
+        earlier, self._shown = self._shown, getattr(sys, "last_value", None)
+        error = result.error_in_exec or (None if self._shown is earlier else self._shown)
+        report = self._block.explanation(error if isinstance(error, Exception) else None)
         self._block.clear(same_program=True)
         colour = self._shell.colors.lower() != "nocolor"
         text = terminal.explanation(report, shutil.get_terminal_size((110, 0)).columns, colour)
@@ -75,6 +80,7 @@ def load_ipython_extension(shell: Any) -> None:
     extension = _Extension(shell)
     extension.open()
     _extensions[shell] = extension
+    atexit.register(extension.close)  # or else its folder would stay
     shell.register_magic_function(extension.open, magic_name=_MAGIC)
     shell.events.register("post_run_cell", extension.after_cell)
 

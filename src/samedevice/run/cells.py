@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import io
 import linecache
 import os
 import re
@@ -40,6 +41,8 @@ def _with_ipython() -> Runner:
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
+    shown: list[BaseException | None] = []
+
     class Compiler(CachingCompiler):
         cell = ""
 
@@ -52,7 +55,8 @@ def _with_ipython() -> Runner:
             """For %matplotlib. There is no window to serve."""
 
         def showtraceback(self, *_: Any, **__: Any) -> None:
-            """Python prints it, as for a script."""
+            """Python prints it, as for a script. IPython 8's %time would show it and go on."""
+            shown.append(sys.exc_info()[1])
 
         showsyntaxerror = showtraceback
 
@@ -67,9 +71,10 @@ def _with_ipython() -> Runner:
     def run(name: str, code: str) -> None:
         Compiler.cell, text = name, _without_installs(ipynb.with_magics(code))
         wrapped = _WRAPPERS.match(text) and len(text.split("\n", 1)[0].split()) <= 1
+        shown.clear()
         result = shell.run_cell(_WRAPPERS.sub(r"\1# ", text) if wrapped else text, silent=True)
         sys.excepthook = hook
-        if error := result.error_before_exec or result.error_in_exec:
+        if error := result.error_before_exec or result.error_in_exec or next(filter(None, shown), None):
             trace = error.__traceback__
             while trace and not ipynb.split_name(trace.tb_frame.f_code.co_filename)[1]:
                 trace = trace.tb_next
@@ -101,6 +106,8 @@ def main(file: Path) -> None:
         exits.record(error)
         traceback.print_exception(kind, error, tracebacks.strip(error))
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a kernel can print anything, whatever the locale
     os.environ.setdefault("MPLBACKEND", "agg")
     sys.argv[:], sys.path[0] = [str(file)], str(file.parent)
     run = _with_ipython() if importlib.util.find_spec("IPython") else _with_python_alone()

@@ -25,7 +25,7 @@ def resolve(words: Sequence[str]) -> list[str]:
     program, *arguments = words
     if program.endswith(".py"):
         program, arguments = sys.executable, list(words)
-    elif program.endswith(".ipynb"):
+    elif program.lower().endswith(".ipynb"):
         _check_notebook(program, arguments)
         program, arguments = sys.executable, ["-m", "samedevice.run.cells", program]
     elif program.endswith(".sh") and os.path.isfile(program):
