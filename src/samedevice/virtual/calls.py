@@ -6,6 +6,7 @@ import functools
 import os
 from typing import Any
 
+import torch
 from torch import Tensor, float32
 
 from samedevice.events.log import unchecked
@@ -18,7 +19,24 @@ from samedevice.virtual.machine import HOST
 
 
 def handler_for(func: Function) -> Handler:
+    if names := _arguments_from_device(func):
+        return functools.partial(_name_the_device, *names)
     return functools.partial(run_op, cuda_kernels=True) if gpu_call.always_differs(func) else run_op
+
+
+def _arguments_from_device(func: Any) -> tuple[int, list[str]] | None:
+    """For an op of torch.ops that takes a device by position, as FSDP's did: where, and the names from there on."""
+    op = getattr(func, "default", func) if isinstance(func, torch._ops.OpOverloadPacket) else func
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace == "aten":
+        return None
+    names = [each.name for each in op._schema.arguments if not each.kwarg_only]
+    return (names.index("device"), names[names.index("device") :]) if "device" in names else None
+
+
+def _name_the_device(position: int, names: list[str], func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) > position and isinstance(args[position], torch.device):
+        args, kwargs = args[:position], {**dict(zip(names, args[position:], strict=False)), **kwargs}
+    return run_op(func, args, kwargs)
 
 
 def run_op(func: Function, args: Args, kwargs: Kwargs, cuda_kernels: bool = False) -> Any:

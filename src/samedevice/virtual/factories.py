@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ _SPARSE = "coo csr csc bsr bsc compressed"
 def is_factory(func: Function) -> bool:
     """Whether some overload takes a device and no tensor."""
     name = getattr(func, "__name__", "").partition(".")[0]
+    if re.fullmatch(r"torch\._ops\.(?!aten$).+", getattr(func, "__module__", None) or ""):
+        return False  # another library's op, whatever its name
     return not name.startswith("__") and any(
         any(each.name == "device" for each in op._schema.arguments)
         and not any("Tensor" in str(each.type) for each in op._schema.arguments)
@@ -83,10 +87,22 @@ def _label_legacy_constructor(tensor: Tensor, *args: Any, **kwargs: Any) -> None
             put(tensor, label_here(default_device.implicit(), "created"))
 
 
+def _make_wrapper(original: Function, kind: type, *args: Any, **kwargs: Any) -> Any:
+    """A subclass such as DTensor names its content's device, and C++ would take that for a real GPU."""
+    device = None if kwargs.get("device") is None else machine.as_device(kwargs["device"])
+    if device is None or device.type != "cuda":
+        return original(kind, *args, **kwargs)
+    wrapper = original(kind, *args, **{**kwargs, "device": DEVICES[HOST]})
+    if not hasattr(kind, "__tensor_flatten__") and (gpu := machine.locate(device)) is not None:
+        slot_of(wrapper)._label = label_here(gpu, "created")  # without a block, since it holds no data
+    return wrapper
+
+
 def install() -> None:
     handle(_from_data, torch.tensor, torch.as_tensor, torch.asarray)
     handle(_new_tensor, Tensor.new_tensor)
     handle(_sparse, *(getattr(torch, f"sparse_{layout}_tensor") for layout in _SPARSE.split()))
     for owner, name in ((torch, "from_numpy"), (torch, "frombuffer"), (C, "_from_dlpack")):
         around(owner, name)(_label_as_host)  # these bypass the modes too
-    supply(Tensor, __init__=_label_legacy_constructor)
+    wrapper_factory = staticmethod(functools.partial(_make_wrapper, Tensor._make_wrapper_subclass))
+    supply(Tensor, __init__=_label_legacy_constructor, _make_wrapper_subclass=wrapper_factory)
