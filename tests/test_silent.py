@@ -66,3 +66,23 @@ def test_comparing_with_the_bare_model_disturbs_nothing(rehearse):
     run = rehearse(source)
     run.assert_clean()
     assert (run.stdout, run.unchecked) == ("called\n" * 2, [])
+
+
+def test_an_output_class_that_pytree_knows_without_keys_is_compared(rehearse):
+    run = rehearse("""
+        import torch
+        from torch.utils import _pytree
+
+        class Output(dict):
+            pass
+
+        _pytree.register_pytree_node(Output, lambda it: ([it["y"]], None), lambda values, _: Output(y=values[0]))
+
+        class Centred(torch.nn.Linear):
+            def forward(self, x):
+                return Output(y=super().forward(x - x.mean(0)))
+
+        torch.nn.DataParallel(Centred(4, 1).cuda())(torch.randn(8, 4))
+    """)
+    assert run.report["outcome"] == "passed", run.stderr
+    assert "output['y']" in run.report["findings"][0]["message"], run.stderr

@@ -15,7 +15,7 @@ from samedevice.virtual.compat import RELEASE
 from samedevice.virtual.distributed.compat import native
 
 _FOR_EVER = datetime.timedelta(days=7)  # a rank on a CPU may be slow; hangs are found by other means
-_GREETS = (2, 8) <= RELEASE < (2, 13)
+_GREETS = (2, 8) <= RELEASE < (2, 11)
 _GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to .*\n")
 
 
