@@ -50,10 +50,10 @@ def kernel(tmp_path):
 
 @pytest.fixture
 def run_notebook(cli, tmp_path):
-    def run(*cells):
+    def run(*cells, options=(), **more):
         (tmp_path / "my work").mkdir()
         nbformat.write(notebook(*cells), tmp_path / "my work" / "job.ipynb")
-        return cli("run", "--json", "report.json", "my work/job.ipynb")
+        return cli("run", "--json", "report.json", *options, "my work/job.ipynb", **more)
 
     return run
 
@@ -135,6 +135,18 @@ def test_run_with_notebook_launcher(run_notebook):
     run = run_notebook(LAUNCH, launch())
     run.assert_clean()
     assert ("gathered 2.0 cuda:0" in run.stdout, run.report["covered"]["processes"]) == (True, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ipython", [True, False])
+def test_quick_shortens_the_loops_of_cells(run_notebook, tmp_path, ipython):
+    (tmp_path / "sitecustomize.py").write_text("" if ipython else "import sys; sys.modules['IPython'] = None")
+    loop = "for step in range(10**7):\n    model(torch.ones(8, 4)).sum().backward()\n    optimizer.step()"
+    cells = "%env A=1\n" + MODEL, "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n" + loop
+    run = run_notebook(*cells, options=["--quick", "--timeout", 60], env={"PYTHONPATH": str(tmp_path)})
+    run.assert_clean()
+    assert [(place["cell"], place["line"]) for place in run.report["shortcuts"]] == [(2, 2)]
+    assert run.report["unchecked"] == ["the notebook's magics and shell commands, which need IPython"] * (not ipython)
 
 
 def test_a_failure_inside_a_magic_fails_the_run(run_notebook):

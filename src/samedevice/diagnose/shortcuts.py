@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from samedevice.diagnose.phrases import place
 from samedevice.events.job import Job
 from samedevice.events.records import Crash, Shortcut
 from samedevice.report.model import Finding, Place
-from samedevice.report.source import short_path
 
 ADVICE = "; a shortcut may have caused that, so run it without --quick"
 # Fewer rows than the program expects can bring these about. The other rules rest on devices, which no shortcut changes.
@@ -14,10 +14,7 @@ _INSIDE_A_MODEL = ("torch.nn.modules.", "torch.nn.functional.")
 
 
 def listed(job: Job) -> list[Place]:
-    places = (
-        Place(short_path(each.site.file) if each.site else "", each.site.line if each.site else 0, each.what)
-        for each in job.all(Shortcut)
-    )
+    places = (place(each.site, each.what) if each.site else Place("", 0, each.what) for each in job.all(Shortcut))
     return list(dict.fromkeys(places))
 
 

@@ -73,9 +73,7 @@ def doubts(report: Report) -> list[tuple[str, str]]:
 
 def limits(report: Report) -> list[tuple[str, str]]:
     """A label and a sentence for each way in which the run differed from the real job."""
-    lines = [
-        ("shortcut", f"{each.file}:{each.line}: {each.note}" if each.file else each.note) for each in report.shortcuts
-    ]
+    lines = [("shortcut", f"{each.label}: {each.note}" if each.file else each.note) for each in report.shortcuts]
     lines += [("warning", what) for what in report.warnings]
     lines += [("unchecked", what) for what in report.unchecked]
     files = report.files

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import importlib.util
 import io
 import linecache
@@ -18,6 +19,7 @@ from typing import Any
 from samedevice import ipynb
 from samedevice.events import log
 from samedevice.patching import around
+from samedevice.quick.rewriting import Rewriter
 from samedevice.run import environment, exits, tracebacks
 
 Runner = Callable[[str, str], None]  # gets a cell's name and its code, with the magics hidden
@@ -36,6 +38,13 @@ def _without_installs(text: str) -> str:
     return _INSTALLS.sub(skip, text)
 
 
+def _with_shortcuts(tree: Any, name: str) -> Any:
+    """What --quick does to a script's loops."""
+    if not (os.environ.get(environment.QUICK) and ipynb.split_name(name)[1]):
+        return tree
+    return ast.fix_missing_locations(Rewriter(name).visit(tree))
+
+
 def _with_ipython() -> Runner:
     from IPython.core.compilerop import CachingCompiler
     from IPython.core.interactiveshell import InteractiveShell
@@ -49,6 +58,9 @@ def _with_ipython() -> Runner:
         def get_code_name(self, *_: Any, **__: Any) -> str:
             name, Compiler.cell = Compiler.cell, ""  # a magic may run further cells
             return name or super().get_code_name(*_, **__)
+
+        def ast_parse(self, source: str, filename: str = "<unknown>", symbol: str = "exec") -> Any:
+            return _with_shortcuts(super().ast_parse(source, filename, symbol), filename)
 
     class Shell(InteractiveShell):
         def enable_gui(self, gui: Any = None) -> None:
@@ -91,7 +103,7 @@ def _with_python_alone() -> Runner:
         if ipynb.with_magics(code) != code.removesuffix("\n"):
             log.unchecked("the notebook's magics and shell commands, which need IPython")
         linecache.cache[name] = len(code), None, code.splitlines(keepends=True), name
-        exec(compile(code, name, "exec", dont_inherit=True), vars(main))
+        exec(compile(_with_shortcuts(ast.parse(code, name), name), name, "exec", dont_inherit=True), vars(main))
 
     return run
 
