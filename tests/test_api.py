@@ -51,6 +51,7 @@ def test_ranks_that_hang_are_ended_and_explained(python):
     assert run.stdout in ("hung missing-collective\n", "hung collective-mismatch\n"), run.stderr
 
 
+@pytest.mark.slow
 def test_a_block_inside_a_rehearsal_has_gpus_of_its_own(rehearse):
     run = rehearse("""
         import torch, samedevice

@@ -113,6 +113,7 @@ def test_run_names_cells_and_their_lines(run_notebook):
     assert 'cell 4", line 3, in <module>\n    model(x)\n' in run.stderr
 
 
+@pytest.mark.slow
 def test_run_behaves_as_a_kernel_and_protects_files(run_notebook, tmp_path):
     tagged = [
         nbformat.v4.new_code_cell("1 / 0", metadata={"tags": [tag]}) for tag in ("skip-execution", "raises-exception")

@@ -106,6 +106,7 @@ def test_the_option_runs_what_would_be_skipped_and_explains_failures(python, opt
     assert "virtual/" not in run.stdout  # none of our frames
 
 
+@pytest.mark.slow
 def test_the_marker_and_the_fixture_serve_single_tests(python):
     run = python("-m", "pytest", "-v", "--strict-markers", test_suite=MARKED)
     assert totals(run) == {"failed": 1, "passed": 10, "error": 1}, run.stdout + run.stderr

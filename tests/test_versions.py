@@ -41,12 +41,14 @@ def test_a_newer_torch_gets_a_self_check_and_a_warning(rehearse):
     assert (f"warning: {warning}" in run.stderr, run.stdout) == (True, "False cuda:1 cuda:0\n")
 
 
+@pytest.mark.slow
 def test_a_failed_self_check_lets_the_job_run_but_is_never_clean(rehearse):
     run = rehearse(f"{PRETEND}pretend('2.99.0')\n{MISFIT}\n{JOB}")
     assert (run.code, run.stdout) == (3, "False cuda:1 cuda:0\n"), run.stderr
     assert "the self-check failed on: checkpoints" in run.report["doubts"][-1]
 
 
+@pytest.mark.slow
 def test_an_older_torch_is_refused(rehearse):
     run = rehearse(f"{PRETEND}pretend('2.5.1')\n{JOB}")
     assert (run.code, run.stdout, "torch 2.5.1 is too old" in run.stderr) == (3, "", True)
