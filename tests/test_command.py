@@ -153,6 +153,7 @@ def test_a_bug_that_one_gpu_has_too_is_not_blamed_on_data_parallel(rehearse):
     assert (run.code, run.rules) == (3, [])
 
 
+@pytest.mark.slow
 def test_timeout_gives_a_report_and_leaves_nothing(rehearse):
     run = rehearse(SLEEPS, "--timeout", "8", "train.py")
     assert (run.code, run.report["outcome"], run.report["gpus"][0]["used"]) == (3, "interrupted", True)
@@ -162,6 +163,7 @@ def test_timeout_gives_a_report_and_leaves_nothing(rehearse):
 
 @posix_only
 @pytest.mark.parametrize("send", ["ctrl-c", "terminate"])
+@pytest.mark.slow
 def test_a_signal_gives_a_report_and_leaves_nothing(tmp_path, send):
     (tmp_path / "train.py").write_text(SLEEPS)
     command = ["samedevice", "run", "--json", "report.json", "train.py"]
@@ -223,6 +225,7 @@ def test_an_unsupported_torch_gets_one_sentence(rehearse, tmp_path, version, sen
     assert sentence in run.stderr
 
 
+@pytest.mark.slow
 def test_an_ignored_crash_is_not_clean(rehearse, tmp_path):
     by_flag = rehearse(MISMATCH, "--ignore", "created-on-cpu", "train.py")
     by_comment = rehearse(MISMATCH.replace("ones(2)\n", "ones(2)  # samedevice: ignore[bare-cuda, created-on-cpu]\n"))

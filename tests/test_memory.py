@@ -22,6 +22,7 @@ def test_peaks_are_within_a_tenth_of_cudas(cli):
     assert json.loads(run.stdout) == {name: pytest.approx(peaks, rel=0.1) for name, peaks in recorded.items()}
 
 
+@pytest.mark.slow
 def test_running_out_says_what_holds_the_memory(rehearse):
     source = """
         import torch
