@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from samedevice.run import versions
+from samedevice import versions
 
 ROOT = Path(__file__).parent.parent
 PRETEND = """

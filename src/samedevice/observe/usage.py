@@ -100,8 +100,7 @@ def _forget() -> None:
     activity.steps = 0
     samples.clear()
     _timeline.clear()
-    for pool in allocator.pools:
-        pool.used = False
+    allocator.forget_use()
 
 
 def install() -> None:

@@ -8,14 +8,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from samedevice import patching
+from samedevice import patching, versions
 from samedevice.cards import Card
 from samedevice.events import log
 from samedevice.events.records import Attached, CannotEmulate, Misfit
 from samedevice.events.sites import mark
 from samedevice.files.guard import Guard
 from samedevice.patching import after_import, around
-from samedevice.run import environment, exits, outside, tracebacks, versions
+from samedevice.run import environment, exits, outside, tracebacks
 
 _watching = False
 

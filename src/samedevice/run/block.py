@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from samedevice import patching, system
+from samedevice import patching, system, versions
 from samedevice.cards import CARDS
 from samedevice.diagnose import diagnose
 from samedevice.events import log
@@ -24,7 +24,7 @@ from samedevice.events.records import Attached, Crash, Event, Misfit, TorchLoade
 from samedevice.files.guard import Guard
 from samedevice.report import source
 from samedevice.report.model import Report
-from samedevice.run import attach, environment, exits, versions
+from samedevice.run import attach, environment, exits
 from samedevice.run.lookout import Lookout
 from samedevice.run.settings import Settings
 

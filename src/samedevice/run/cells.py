@@ -19,7 +19,6 @@ from typing import Any
 from samedevice import ipynb
 from samedevice.events import log
 from samedevice.patching import around
-from samedevice.quick.rewriting import Rewriter
 from samedevice.run import environment, exits, tracebacks
 
 Runner = Callable[[str, str], None]  # gets a cell's name and its code, with the magics hidden
@@ -42,6 +41,8 @@ def _with_shortcuts(tree: Any, name: str) -> Any:
     """What --quick does to a script's loops."""
     if not (os.environ.get(environment.QUICK) and ipynb.split_name(name)[1]):
         return tree
+    from samedevice.quick.rewriting import Rewriter
+
     return ast.fix_missing_locations(Rewriter(name).visit(tree))
 
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import torch
 
-from samedevice import observe, patching, system, virtual
+from samedevice import observe, patching, system, versions, virtual
 from samedevice.cards import Card
 from samedevice.events import log
 from samedevice.events.records import Caution, Misfit, TorchLoaded
 from samedevice.observe import crash, silent, usage
-from samedevice.run import environment, exits, versions
+from samedevice.run import environment, exits
 from samedevice.run.snapshot import Snapshot
 from samedevice.virtual import allocator, driver, machine
 

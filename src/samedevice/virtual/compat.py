@@ -1,10 +1,11 @@
 """PyTorch's private corners."""
 
-import re
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from samedevice import versions
 
 # Untyped on purpose: what they hold depends on the version and the build.
 C: Any = torch._C
@@ -14,7 +15,7 @@ jit: Any = torch.jit
 TensorClass: Any = torch.Tensor
 
 # For behaviour that differs between releases and that no name gives away.
-RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+RELEASE = versions.release(torch.__version__)
 
 AcceleratorError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 modes_off = C.DisableTorchFunction
