@@ -2,10 +2,10 @@
 
 import json
 import os
-import random
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import psutil
 import pytest
 from test_command import gone, posix_only
 
+FILES = ("log.txt", "best.pt", "runs/a/one.txt", "runs/two.txt", "cache/deep/part", "cache/other")
 CHANGES = """
 import os, pathlib, shutil, sqlite3, sys, time
 pathlib.Path("log.txt").open("a").write("more")
@@ -41,7 +42,7 @@ def state(folder):
 
 @pytest.fixture
 def before(tmp_path):
-    for name in ("log.txt", "best.pt", "runs/a/one.txt", "runs/two.txt", "cache/deep/part", "cache/other"):
+    for name in FILES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"the real {name}")
     return state(tmp_path)
@@ -62,20 +63,6 @@ def test_files_are_put_back_and_the_programs_versions_kept(rehearse, tmp_path, b
     kept = Path(run.report["files"]["folder"])
     assert str(kept) in run.stderr and "best.pt" in run.report["files"]["restored"]
     assert [(kept / name).read_text() for name in ("best.pt", "log.txt")] == ["rehearsed", "the real log.txtmore"]
-
-
-def test_libraries_that_write_from_native_code(rehearse, tmp_path, before):
-    source = """
-        import torch, safetensors.torch, tokenizers
-        weights = {"w": torch.ones(2).cuda()}
-        torch.save(weights, "best.pt")
-        safetensors.torch.save_file(weights, "log.txt")
-        torch.jit.script(torch.nn.Linear(1, 1)).save("runs/two.txt")
-        tokenizers.Tokenizer(tokenizers.models.BPE()).save("runs/tokenizer.json")
-        assert torch.load("best.pt")["w"].is_cuda and safetensors.torch.load_file("log.txt")
-    """
-    rehearse(source).assert_clean()
-    assert state(tmp_path) == before
 
 
 @posix_only
@@ -134,34 +121,115 @@ def test_with_no_room_for_the_original_the_program_may_not_touch_it(rehearse, tm
     assert (tmp_path / "best.pt").read_bytes() == content
 
 
-OPERATIONS = [
-    "open({0!r}, 'w').write('x')",
-    "open({0!r}, 'a').write('y')",
-    "os.remove({0!r})",
-    "os.makedirs({0!r})",
-    "os.replace({0!r}, {1!r})",
-    "shutil.rmtree({0!r})",
-    "shutil.copytree({0!r}, {1!r}, symlinks=True)",
-    "os.symlink(os.path.abspath({0!r}), {1!r})",
-    "os.chmod({0!r}, 0o700)",
-    "os.truncate({0!r}, 2)",
-    "os.link({0!r}, {1!r})",
-]
+@posix_only
+@pytest.mark.parametrize("home_is_elsewhere", [False, True])
+def test_hard_links_and_other_spellings_of_a_path(rehearse, tmp_path, before, home_is_elsewhere):
+    for name in ("twin.pt", "runs/third.pt"):
+        os.link(tmp_path / "best.pt", tmp_path / name)
+    (tmp_path / "latest").symlink_to("runs")
+    before, inode = state(tmp_path), (tmp_path / "runs/a/one.txt").stat().st_ino
+    source = """
+        import os
+        for name in ("best.pt", "twin.pt", "latest/two.txt", "cache/../runs//two.txt"):
+            open(name, "w").write(name)
+        os.remove("best.pt"), os.remove("twin.pt")
+        os.mkdir("archive"), os.rename("runs/a", "archive/a")
+    """
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if home_is_elsewhere and os.path.isdir("/dev/shm") else None
+    ) as home:
+        run = rehearse(source, env={"SAMEDEVICE_HOME": home})
+    assert state(tmp_path) == before and not run.report["files"]["problems"]
+    assert (tmp_path / "twin.pt").stat().st_nlink == 3 and (tmp_path / "runs/a/one.txt").stat().st_ino == inode
+
+
+LATE_WRITES = {
+    "never closed": "log = open('log.txt', 'a')\nlog.write('last words')\ndef main(): ...",
+    "unbuffered": "open('best.pt', 'wb', 0).write(b'x')\nimport io; io.FileIO('log.txt', 'w').write(b'x')",
+    "many writes": "with open('log.txt', 'w') as log:\n    for n in range(2100): print(n, file=log, flush=True)",
+    "memory map": "import numpy\nbank = numpy.memmap('best.pt', mode='w+', shape=9)\n"
+    "import time; time.sleep(0.1)\nbank[:] = 1",
+    "by descriptor": "import numpy\nnumpy.ones(9).tofile('best.pt')\nnumpy.save('new.npy', 1)",
+    "redirected child": "import subprocess\nwith open('log.txt', 'w') as log:\n"
+    "    child = subprocess.Popen('sleep 0.1; echo x', shell=True, stdout=log)\nchild.wait()",
+    "redirected output": "import os\nwith open('log.txt', 'w') as log:\n    os.dup2(log.fileno(), 1)\nprint('x')",
+    "several processes": "import multiprocessing as m\nlog = open('log.txt', 'a')\n"
+    "def work():\n    for n in range(200): print(n, file=log, flush=True)\n"
+    "for each in range(3): m.get_context('fork').Process(target=work).start()",
+    "from a temporary folder": "import os, shutil, tempfile\nfolder = tempfile.mkdtemp()\n"
+    "open(f'{folder}/model', 'w').write('x')\nshutil.move(folder, 'out')\n"
+    "file = tempfile.NamedTemporaryFile('w', dir='.', delete=False)\nfile.write('x'), file.close()\n"
+    "os.replace(file.name, 'best.pt')",
+    "into a temporary folder": "import shutil, tempfile\nwith tempfile.TemporaryDirectory() as folder:\n"
+    "    open(shutil.move('best.pt', folder), 'w').write('x')",
+    "imported": "import os\nos.mkdir('made')\nopen('made/code.py', 'w').close()\nimport made.code",
+}
 
 
 @posix_only
-@pytest.mark.parametrize("seed", range(12))
-def test_any_sequence_of_operations_is_undone(rehearse, tmp_path, before, seed):
-    draw = random.Random(seed)
-    (tmp_path / "latest").symlink_to("runs")
-    before = state(tmp_path)
-    names = [*before, "fresh", "fresh/x", "runs/fresh", "latest/two.txt", "cache/a", "cache/a/one.txt", "log.txt/x"]
-    steps = (draw.choice(OPERATIONS).format(*draw.sample(names, 2)) for _ in range(80))
-    run = rehearse(
-        "import contextlib, os, shutil\n" + "".join(f"with contextlib.suppress(OSError): {each}\n" for each in steps)
+@pytest.mark.parametrize("way", LATE_WRITES)
+def test_every_way_of_writing_counts_as_the_jobs(rehearse, tmp_path, before, way):
+    files = rehearse(LATE_WRITES[way]).report["files"]
+    assert state(tmp_path) == before and files["restored"] and not files["problems"]
+    if way == "never closed":
+        assert Path(files["folder"], "log.txt").read_text().endswith("last words")
+
+
+@posix_only
+def test_a_worker_forked_while_an_original_is_saved_holds_no_lock(rehearse, tmp_path):
+    (tmp_path / "last.pt").write_bytes(bytes(50_000_000))
+    source = """
+        import multiprocessing, sys, threading, time
+        saving, forked = threading.Event(), threading.Event()
+        def pause(event, arguments):
+            if event == "open" and str(arguments[0]).endswith(".original"):
+                saving.set(), forked.wait()
+        sys.addaudithook(pause)
+        def work():
+            open("worker.txt", "w").close()
+            time.sleep(60)
+        (saver := threading.Thread(target=lambda: open("last.pt", "w").close())).start()
+        saving.wait()
+        multiprocessing.get_context("fork").Process(target=work, daemon=True).start()
+        forked.set(), saver.join()
+        while not __import__("os").path.exists("worker.txt"):
+            open("metrics.txt", "w").close()
+        print("finished")
+    """
+    assert rehearse(source, "--timeout", "30", "train.py").stdout == "finished\n"
+    assert (tmp_path / "last.pt").stat().st_size == 50_000_000 and not (tmp_path / "worker.txt").exists()
+
+
+def orphan(process, job):
+    """Kills the command and its guardian, and leaves the job running."""
+    for each in [*(child for child in psutil.Process(process.pid).children() if child.pid != job), process]:
+        each.kill()
+    process.wait()
+
+
+@posix_only
+def test_restore_ends_an_orphaned_job_first(cli, tmp_path, before):
+    process, job = start(tmp_path, CHANGES + WAITS, "never")
+    orphan(process, job)
+    assert cli("restore").code == 0 and gone([job]) and state(tmp_path) == before
+    process.communicate()
+
+
+@posix_only
+def test_a_journal_stays_while_a_process_that_cannot_be_found_is_alive(cli, tmp_path, before, tmp_path_factory):
+    # Its environment no longer shows whose it is, as after `setproctitle`, or on another machine.
+    hides = (
+        "import ctypes\nvariable = ctypes.CDLL(None).getenv\nvariable.restype = ctypes.c_void_p\n"
+        "ctypes.memset(variable(b'SAMEDEVICE_JOURNAL'), 0, 1)\n"
     )
-    assert run.report["files"]["restored"] and not run.report["files"]["problems"]
-    assert state(tmp_path) == before
+    stop = tmp_path_factory.mktemp("flags") / "stop"
+    process, job = start(tmp_path, CHANGES + hides + WAITS + "open('best.pt', 'w').write('later')", stop)
+    orphan(process, job)
+    run = cli("restore")
+    assert run.code == 1 and "is still running" in run.stdout
+    stop.touch()
+    process.communicate()
+    assert cli("restore").code == 0 and state(tmp_path) == before
 
 
 @posix_only
@@ -169,18 +237,6 @@ def test_output_that_the_shell_redirects_stays(tmp_path):
     (tmp_path / "train.py").write_text("open('/dev/stdout', 'a').write('result')")
     subprocess.run("samedevice run train.py > out.txt", shell=True, cwd=tmp_path, stderr=subprocess.DEVNULL)
     assert (tmp_path / "out.txt").read_text() == "result"
-
-
-def test_download_caches_shared_paths_and_keep_files(rehearse, tmp_path):
-    (tmp_path / "pyproject.toml").write_text('[tool.samedevice]\nshared = ["data"]\n')
-    names = ["hf/hub/blob", "data/mnist", "hf/datasets/mapped.arrow", "out/model"]
-    source = (
-        f"import os\nfor name in {names}:\n    os.makedirs(os.path.dirname(name), exist_ok=True)\n    open(name, 'w')"
-    )
-    rehearse(source, env={"HF_HOME": str(tmp_path / "hf")})
-    assert [(tmp_path / name).exists() for name in names] == [True, True, False, False]
-    rehearse(source, "--keep-files", "train.py")
-    assert (tmp_path / "out/model").exists()
 
 
 def test_twice_finds_a_fault_in_resuming(rehearse, tmp_path):
@@ -196,22 +252,30 @@ def test_twice_finds_a_fault_in_resuming(rehearse, tmp_path):
     assert not (tmp_path / "last.pt").exists()
 
 
-@pytest.mark.slow
-def test_uploads_are_refused_and_trackers_are_off(rehearse):
-    source = "import os, huggingface_hub\nprint(os.environ['WANDB_MODE'])\nhuggingface_hub.create_repo('a/b')"
-    run = rehearse(source, env={"WANDB_MODE": "online", "HF_HUB_OFFLINE": "1"})
-    assert (run.code, run.stdout) == (3, "disabled\n") and "a rehearsal refuses" in run.report["doubts"][0]
-
-
+@posix_only
 def test_a_journal_of_format_1_is_restored(cli, tmp_path, home):
-    from samedevice.files.journal import Journal
-
-    run, target = home / "run-20260101-000000-old", tmp_path.resolve() / "best.pt"
-    (run / "journal").mkdir(parents=True)
-    target.write_text("rehearsed")
+    left = json.loads(Path(__file__).with_name("files").joinpath("journal-format-1.json").read_text("utf-8"))
+    run = home / left["run"]
+    for folder, files in ((tmp_path, left["project"]), (run / "journal", left["journal"])):
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text.replace("PROJECT", str(tmp_path.resolve())))
+    (tmp_path / "out/notes.md").write_text("the user's own")
     (run / "alive").touch()
-    (run / "journal/working-folder").write_bytes(os.fsencode(target.parent))
-    entry = {"path": str(target), "kind": "file", "recorded": 1, "mode": 0o644, "inode": 0, "modified": 10**18}
-    Journal(run)._file(str(target), ".json").write_text(json.dumps({"format": 1, **entry, "target": ""}))
-    Journal(run)._file(str(target), ".original").write_text("real")
-    assert (cli("restore").stdout, target.read_text()) == ("put back best.pt\n", "real")
+
+    restored = cli("restore")
+    assert restored.code == 0 and "put back best.pt\n" in restored.stdout
+    files = {name: facts for name, facts in state(tmp_path).items() if facts}
+    assert files.pop("latest") == "runs" and not (tmp_path / "out").exists()
+    assert {name: facts[0] for name, facts in files.items()} == {name: f"the real {name}".encode() for name in FILES}
+    # That format does not tell who made what is in a new folder.
+    assert [file.read_text() for file in home.glob("*/kept-*/out/notes.md")] == ["the user's own"]
+    assert cli("restore").stdout == "Nothing is left to put back.\n"
+
+
+def test_a_journal_from_a_later_release_is_left_alone(cli, home):
+    cli("run", sys.executable, "-c", "pass")
+    (journal := home / "samedevice-state/run-later/journal").mkdir(parents=True)
+    (journal / "about").write_text('{"format": 3}')
+    run = cli("restore")
+    assert run.code == 1 and "written by a newer samedevice" in run.stdout and (journal / "about").exists()

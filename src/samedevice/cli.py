@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import re
 import sys
 import traceback
@@ -14,7 +15,6 @@ import click
 
 from samedevice import __version__, completion, rules
 from samedevice.cards import CARDS
-from samedevice.files import home
 from samedevice.run import command, protection, session, settings
 from samedevice.run.command import UsageError
 
@@ -34,14 +34,23 @@ _JSON = click.option("--json", "json_file", type=_FILE, metavar="FILE", help="Al
 
 
 def _check_writable(**files: Path | None) -> None:
-    for option, file in files.items():
-        if file and (file.is_dir() or not file.absolute().parent.is_dir()):
-            raise UsageError(f"--{option} needs a file in a folder that exists, not '{file}'.")
+    from samedevice.report import destination
+
+    named = {option: file for option, file in files.items() if file}
+    places = [os.path.realpath(file) for file in named.values() if not destination.is_stream(file)]
+    if len(set(places)) < len(places):
+        raise UsageError("--json and --html need different files.")
+    for option, file in named.items():
+        if objection := destination.objection(file):
+            raise UsageError(f"--{option} {objection}.")
 
 
-def _write(file: Path, text: str) -> None:
+def _write(option: str, file: Path, text: str) -> None:
+    from samedevice.report import destination
+
+    _check_writable(**{option: file})  # again, since the file may have appeared while the job ran
     try:
-        file.write_text(text, encoding="utf-8", errors="backslashreplace")
+        destination.write(file, text)
     except OSError as error:
         raise UsageError(f"Cannot write '{file}': {error.strerror}.") from error
 
@@ -80,9 +89,9 @@ def _deliver(report: Report, json_file: Path | None, html_file: Path | None = No
     from samedevice.report import html_view, json_view, terminal
 
     terminal.show(report)
-    for file, view in ((json_file, json_view), (html_file, html_view)):
+    for option, file, view in (("json", json_file, json_view), ("html", html_file, html_view)):
         if file:
-            _write(file, view.render(report))
+            _write(option, file, view.render(report))
     return _EXIT_CODES[report.verdict]
 
 
@@ -130,10 +139,17 @@ def compare(words: tuple[str, ...], gpus: str, json_file: Path | None, **flags: 
 @samedevice.command()
 def restore() -> int:
     """Put back the files of rehearsals that were cut off. Every run does this too."""
-    files = protection.restore() if home.folder().is_dir() else None
-    lines = [*(f"put back {path}" for path in files.restored), *files.problems] if files else []
+    from samedevice.report import summary
+
+    try:
+        files = protection.restore_earlier()
+    except OSError as error:
+        raise UsageError(f"Cannot use {error.filename}: {error.strerror}.") from error
+    lines = [*(f"put back {path}" for path in files.restored), *files.problems]
     click.echo("\n".join(lines) or "Nothing is left to put back.")
-    return int(bool(files and files.problems))
+    if files.kept:
+        click.echo(summary.kept_files(files), err=True)
+    return int(bool(files.problems))
 
 
 @samedevice.command()
@@ -169,7 +185,7 @@ def check(
             nl=False,
         )
     if json_file:
-        _write(json_file, json_view.render(report))
+        _write("json", json_file, json_view.render(report))
     return _EXIT_CODES[report.verdict]
 
 

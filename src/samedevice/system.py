@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import pickle
+import re
 import selectors
 import shlex
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -16,6 +19,9 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, TypeVar
+
+if sys.platform != "win32":
+    import fcntl
 
 T = TypeVar("T")
 
@@ -26,41 +32,57 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP"
 DETACHED: dict[str, Any] = {"creationflags": 0x208} if WINDOWS else {"start_new_session": True}
 
 
-def state_folder() -> Path:
-    if WINDOWS:
-        return Path(os.environ.get("LOCALAPPDATA") or Path.home())
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Application Support"
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-
-
-def lock(file: IO[bytes], wait: bool = True) -> bool:
-    """Take an open file's lock, which lasts until it is closed or its process dies."""
+def lock_bytes(file: IO[bytes], start: int, length: int, wait: bool) -> bool:
+    """The lock lasts until this process closes the file or dies. A forked child does not inherit it."""
     while True:
         try:
             if sys.platform == "win32":
                 import msvcrt
 
-                file.seek(2**30)  # past the content, which a lock would make unreadable
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                file.seek(start)
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, length)
             else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB), length, start)
             return True
-        except (BlockingIOError, PermissionError):
+        except OSError as error:
+            # The system counts processes and not threads, so it may see a deadlock where there is none.
+            if error.errno not in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
+                raise
             if not wait:
                 return False
-            time.sleep(0.01)
+            time.sleep(0.002)
+
+
+def is_locked(path: Path, length: int) -> bool:
+    """Whether another process has locked any of a file's first bytes."""
+    try:
+        with open(path, "r+b") as file:
+            return not lock_bytes(file, 0, length, wait=False)
+    except OSError:
+        return False
 
 
 def path_of(descriptor: int) -> str:
-    """Of an open folder. Windows has no such descriptors."""
-    if sys.platform == "darwin":
-        import fcntl
+    """The present name of an open file or folder, or "" if the system cannot tell."""
+    try:
+        if sys.platform == "win32":
+            import ctypes
+            import msvcrt
 
-        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-    return os.readlink(f"/proc/self/fd/{descriptor}")
+            name = ctypes.create_unicode_buffer(2**15)
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+            found = ctypes.windll.kernel32.GetFinalPathNameByHandleW(handle, name, len(name), 0)
+            return re.sub(r"^UNC", r"\\", name.value.removeprefix("\\\\?\\")) if found else ""
+        if sys.platform == "darwin":
+            return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    except OSError:
+        return ""
+
+
+def changed_at(facts: os.stat_result) -> int:
+    """When a file was last written, or came to where it is."""
+    return max(facts.st_ctime_ns, facts.st_mtime_ns) if WINDOWS else facts.st_ctime_ns
 
 
 def write_launcher(folder: Path, name: str, command: list[str]) -> None:
@@ -85,8 +107,40 @@ def after_fork(step: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=step)
 
 
+def _cut_off(keep: int) -> None:
+    """A fork shares its parent's open files, with their positions, and its shared memory."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in sorted({int(name) for name in os.listdir("/dev/fd")} - {keep, nowhere}):
+        own = nowhere
+        with contextlib.suppress(OSError):
+            only_reads = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if (only_reads and stat.S_ISREG(os.fstat(descriptor).st_mode)) or os.path.isdir(descriptor):
+                own = os.open(path_of(descriptor), os.O_RDONLY)
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(own, descriptor)
+        if own != nowhere:
+            os.close(own)
+    if sys.platform == "linux":
+        _protect_shared_memory()
+
+
+def _protect_shared_memory() -> None:
+    """A write to it then kills the fork."""
+    import ctypes
+    import mmap
+
+    protect = ctypes.CDLL(None).mprotect
+    for start, end in re.findall(rb"^(\w+)-(\w+) rw.s ", Path("/proc/self/maps").read_bytes(), re.MULTILINE):
+        protect(ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(end, 16) - int(start, 16)), mmap.PROT_READ)
+
+
 def in_a_fork(function: Callable[[], T], timeout: float) -> T | None:
-    """The result of a call in a silent copy of this process. None if it fails, or the system cannot fork."""
+    """Call it in a copy of this process that shares no open file. None if it fails, or the system cannot fork."""
     if sys.platform == "win32":
         return None
     reading, writing = os.pipe()
@@ -95,8 +149,7 @@ def in_a_fork(function: Callable[[], T], timeout: float) -> T | None:
         child = os.fork()
     if not child:
         try:
-            for stream in (1, 2):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            _cut_off(keep=writing)
             os.write(writing, pickle.dumps(function()))
         finally:
             os.kill(os.getpid(), signal.SIGKILL)  # nothing of the parent's may be flushed or finalised

@@ -1,4 +1,5 @@
-"""Keeps a rehearsal from changing the user's files: each is saved before its first change, and put back at the end.
+"""Keeps a rehearsal from costing the user a file. Nothing here imports torch.
 
-The program works on the real file system, so that C libraries and shell commands read back what it wrote. No torch.
+The job works on the real file system. Inside the job, `guard` hears each change and `recorder` writes it into the
+journal first. Afterwards, `ledger` works out from the journal what the job made, and `undo` takes back only that.
 """

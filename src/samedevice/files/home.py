@@ -1,10 +1,12 @@
-"""The folder that holds each run's journal and files. Unlike a temporary folder, it survives a restart."""
+"""samedevice's own folder, which holds each run's journal and files. Unlike a temporary one, it survives a restart."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,28 +14,79 @@ from pathlib import Path
 from samedevice import system
 
 VARIABLE = "SAMEDEVICE_HOME"
-_KEPT_RUNS, _KEPT_S = 20, 7 * 24 * 3600
+KEPT_RUNS, KEPT_S, KEPT_BYTES = 20, 7 * 24 * 3600, 5 * 2**30
+_STATE, _MARKER, _FINISHED = "samedevice-state", "made-by-samedevice.txt", "finished-by-samedevice.txt"
+_SPENT = "spent-journal"
+_ABOUT = """samedevice made this folder. A run-* folder holds what a rehearsed job wrote, and is deleted after a while.
+One with a journal folder still holds originals: `samedevice restore` puts them back.
+A kept-* folder holds files that may be yours. samedevice never deletes it.
+"""
 
 
 def folder() -> Path:
-    return Path(os.path.realpath(os.environ.get(VARIABLE) or system.state_folder() / "samedevice"))
+    """It may be any folder of the user's, so our state has a folder of its own inside it."""
+    if not (chosen := os.environ.get(VARIABLE)):
+        import platformdirs
+
+        chosen = platformdirs.user_state_dir("samedevice", appauthor=False)
+    return Path(os.path.realpath(os.path.expanduser(chosen)))
 
 
-@contextlib.contextmanager
-def locked(home: Path) -> Iterator[None]:
-    """Held while any rehearsal saves or restores, so that two never do so at once."""
-    with open(home / "lock", "ab") as file:
-        system.lock(file)
-        yield
+def state() -> Path:
+    return folder() / _STATE
 
 
-def runs(home: Path) -> list[Path]:
-    return sorted(home.glob("run-*"))
+def claim(state: Path) -> None:
+    state.parent.mkdir(parents=True, exist_ok=True)
+    state.mkdir(exist_ok=True, mode=0o700)
+    found = os.listdir(state)
+    if _MARKER not in found:
+        if found:
+            raise OSError(errno.EEXIST, "it holds files that samedevice did not make", str(state))
+        (state / _MARKER).write_text(_ABOUT, encoding="ascii")
 
 
-def prune(home: Path) -> None:
-    """Delete old runs. One that still has a journal holds originals, and stays."""
-    finished = [run for run in runs(home) if not (run / "journal").exists()]
-    for age, run in enumerate(reversed(finished)):
-        if age >= _KEPT_RUNS or time.time() - run.stat().st_mtime > _KEPT_S:
-            shutil.rmtree(run, ignore_errors=True)
+def new_run(state: Path) -> Path:
+    return Path(tempfile.mkdtemp(prefix=time.strftime("run-%Y%m%d-%H%M%S-"), dir=state))
+
+
+def unfinished(folder: Path) -> list[Path]:
+    """The runs in a folder that still have a journal."""
+    return sorted(journal.parent for journal in folder.glob("run-*/journal"))
+
+
+def finish(run: Path, prunable: bool) -> None:
+    """Delete a run's journal, whose work is done. The rest of a prunable folder is the job's, and goes in time."""
+    (run / "journal").rename(run / _SPENT)  # in one step, since half a journal would mislead the next restore
+    shutil.rmtree(run / _SPENT, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        for name in ("alive", "command.lock", "job.lock"):
+            (run / name).unlink(missing_ok=True)
+        if not any(run.iterdir()):
+            run.rmdir()
+        elif prunable:
+            (run / _FINISHED).write_text(str(sum(facts.st_size for facts in _contents(run))), encoding="ascii")
+
+
+def _contents(run: Path) -> Iterator[os.stat_result]:
+    return (os.lstat(os.path.join(top, name)) for top, folders, files in os.walk(run) for name in folders + files)
+
+
+def prune(state: Path, spared: Path | None) -> int:
+    """Delete the oldest finished runs, down to the limits. Returns the size of the spared run."""
+    for spent in state.glob(f"run-*/{_SPENT}"):
+        shutil.rmtree(spent, ignore_errors=True)
+    markers = {marker: marker.stat() for marker in state.glob(f"run-*/{_FINISHED}")}
+    count = total = spared_size = 0
+    for marker in sorted(markers, key=lambda marker: (marker.parent != spared, -markers[marker].st_mtime_ns)):
+        with contextlib.suppress(OSError, ValueError):
+            size, finished = int(marker.read_bytes()), markers[marker]
+            if marker.parent == spared:
+                spared_size = size
+            elif count >= KEPT_RUNS or total + size > KEPT_BYTES or time.time() - finished.st_mtime > KEPT_S:
+                # The user may have worked on the job's files, or saved others beside them.
+                if all(system.changed_at(facts) <= system.changed_at(finished) for facts in _contents(marker.parent)):
+                    shutil.rmtree(marker.parent)
+                continue
+            count, total = count + 1, total + size
+    return spared_size

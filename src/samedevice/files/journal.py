@@ -1,118 +1,165 @@
-"""What each path was before a rehearsal first touched it. One JSON file an entry, in format 1."""
+"""A run's journal, in format 2: one line of JSON for each thing that the job saw or was about to do."""
 
 from __future__ import annotations
 
-import hashlib
+import enum
+import errno
 import json
 import os
-import shutil
 import stat
-import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-FORMAT = 1
-ABSENT, FILE, FOLDER, LINK, SCRATCH = "absent", "file", "folder", "link", "scratch"
+FORMAT = 2
+_RESERVE_BYTES = 2**18
 
 
-class Entry(NamedTuple):
-    path: str
-    kind: str  # SCRATCH is a temporary file or folder, which is left alone
-    recorded: int
-    mode: int = 0
+class Kind(str, enum.Enum):
+    ABSENT = "absent"
+    FILE = "file"
+    FOLDER = "folder"
+    LINK = "link"
+    SPECIAL = "special"  # a device, a pipe or a socket
+
+
+class Facts(NamedTuple):
+    """What `lstat` says of a path."""
+
+    kind: Kind
+    device: int = 0
     inode: int = 0
+    size: int = 0
     modified: int = 0
-    target: str = ""  # of a link
+    mode: int = 0
+    links: int = 0
+    target: str = ""  # of a symbolic link
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.device, self.inode
+
+    @property
+    def version(self) -> tuple[int, int]:
+        """Changes with every write to a file."""
+        return self.size, self.modified
+
+    @property
+    def shape(self) -> tuple[Kind, str]:
+        """All that tells one folder or symbolic link from another."""
+        return self.kind, self.target
+
+
+ABSENT = Facts(Kind.ABSENT)
+_KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.FOLDER, stat.S_IFLNK: Kind.LINK}
+
+
+def facts_of(path: str | int | Path) -> Facts:
+    try:
+        found = os.fstat(path) if isinstance(path, int) else os.lstat(path)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+            return ABSENT
+        raise
+    kind = _KINDS.get(stat.S_IFMT(found.st_mode), Kind.SPECIAL)
+    target = os.readlink(path) if kind is Kind.LINK and not isinstance(path, int) else ""
+    mode = stat.S_IMODE(found.st_mode)
+    return Facts(kind, found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, mode, found.st_nlink, target)
+
+
+class Seen(NamedTuple):
+    path: str  # empty for an open file whose name is gone or does not matter
+    facts: Facts
+
+
+class Action(str, enum.Enum):
+    LOOK = "look"  # this is what the paths hold
+    COPY = "copy"  # the file's content is in the journal's folder, under the name in `detail`
+    ANCHOR = "anchor"  # likewise a hard link to the file, which outlasts its deletion
+    BEGIN = "begin"  # until the END with the same `detail`, changes to the files are the job's
+    END = "end"
+    EXIT = "exit"  # the process is ending with these files open, and may write to them for a moment longer
+    EXPECT = "expect"  # the job is about to give the paths this content
+    MADE = "made"  # the job made these files in a temporary folder
+    DATABASE = "database"  # the files belong together, and are put back or left as one
+    SCRATCH = "scratch"  # a temporary file or folder, which is left alone
+    SHARED = "shared"  # a folder whose changes stay; `detail` says why, if the user is to be told
+    EARLIEST = "earliest"  # from format 1: what a path held, with its copy in `detail`, unless that is known already
+    SETTLED = "settled"  # a restore has dealt with these paths
+
+
+class Record(NamedTuple):
+    time: int
+    action: Action
+    seen: list[Seen]
+    detail: str = ""
 
 
 def ancestors(path: str) -> list[str]:
-    parent = os.path.dirname(path)
-    return [] if parent == path else [parent, *ancestors(parent)]
+    """The nearest first."""
+    found = []
+    while (parent := os.path.dirname(path)) != path:
+        found.append(path := parent)
+    return found
+
+
+def is_within(path: str, folder: str) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
 
 
 class Journal:
-    """Change it only under the home's lock."""
+    """Use it only under the lock of the state folder."""
 
     def __init__(self, run: Path) -> None:
         self.run, self.folder = run, run / "journal"
+        self._log = str(self.folder / "log")
+        self.reserve = self.folder / "reserve"  # deleted to let a restore work on a disk that the job has filled
+        self._offset = 0
+        self.is_damaged = False
 
-    def _file(self, path: str, suffix: str) -> Path:
-        return self.folder / (hashlib.sha256(os.fsencode(os.path.normcase(path))).hexdigest()[:32] + suffix)
+    def create(self, working_folder: str) -> None:
+        (draft := self.run / "draft").mkdir()
+        (draft / "log").touch()
+        (draft / self.reserve.name).write_bytes(os.urandom(_RESERVE_BYTES))
+        (draft / "about").write_text(json.dumps({"format": FORMAT, "working_folder": working_folder}), "ascii")
+        draft.rename(self.folder)
 
-    def original(self, entry: Entry) -> Path:
-        return self._file(entry.path, ".original")
+    def working_folder(self) -> str:
+        about = json.loads((self.folder / "about").read_bytes())
+        if about["format"] != FORMAT:
+            raise ValueError("it was written by a newer samedevice")
+        return str(about["working_folder"])
 
-    def get(self, path: str) -> Entry | None:
-        file = self._file(path, ".json")
-        return _read(file) if file.exists() else None
+    def saved_files(self) -> list[Path]:
+        return sorted(self.folder.glob("*.original"))
 
-    def entries(self) -> list[Entry]:
-        return [_read(file) for file in self.folder.glob("*.json")]
+    def append(self, records: list[Record], sync: bool = False) -> None:
+        """Call `read` first. With `sync`, the records are on the disk when this returns."""
+        # The first newline sets them apart from a line that a killed process left half written.
+        data = b"\n" + json.dumps(records, separators=(",", ":")).encode("ascii") + b"\n"
+        with open(self._log, "ab", buffering=0) as log:
+            if log.write(data) != len(data):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if self._offset + len(data) == log.tell():
+                self._offset += len(data)
+            if sync:
+                os.fsync(log.fileno())
 
-    def record(self, path: str, unlinking: bool = False, scratch: bool = False) -> Entry | None:
-        """Return the entry that answers for a path, adding one if need be. Devices and pipes have none."""
-        for each in (*reversed(ancestors(path)), path):
-            if (entry := self.get(each)) and (each == path or entry.kind != FOLDER):
-                if each == path and entry.kind == FILE and not unlinking:
-                    self._unshare(entry)
-                return entry
-        entry = Entry(path, SCRATCH, time.time_ns()) if scratch else _describe(path)
-        if entry is None:
-            return None
-        if entry.kind == FILE:
-            _save(path, self.original(entry), unlinking)
-        draft = self._file(path, ".draft")
-        draft.write_text(json.dumps({"format": FORMAT, **entry._asdict()}), encoding="ascii")
-        if entry.kind == FILE:
-            _flush(draft)
-        draft.replace(self._file(path, ".json"))
-        return entry
-
-    def _unshare(self, entry: Entry) -> None:
-        """The deletion for which it was only linked has failed, and now the file is about to change."""
-        if os.path.isfile(entry.path) and os.path.samefile(entry.path, self.original(entry)):
-            _save(entry.path, draft := self._file(entry.path, ".draft"), unlinking=False)
-            draft.replace(self.original(entry))
-
-    def forget(self, entry: Entry) -> None:
-        self._file(entry.path, ".json").unlink(missing_ok=True)
-        self.original(entry).unlink(missing_ok=True)
-
-
-def _read(file: Path) -> Entry:
-    fields = json.loads(file.read_bytes())
-    if fields.pop("format") != FORMAT:
-        raise ValueError(f"{file} was written by a newer samedevice")
-    return Entry(**fields)
-
-
-def _describe(path: str) -> Entry | None:
-    try:
-        facts = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return Entry(path, ABSENT, time.time_ns())
-    kind = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}.get(stat.S_IFMT(facts.st_mode))
-    if kind is None:
-        return None
-    target = os.readlink(path) if kind == LINK else ""
-    return Entry(path, kind, time.time_ns(), stat.S_IMODE(facts.st_mode), facts.st_ino, facts.st_mtime_ns, target)
+    def read(self) -> list[Record]:
+        """Those that others have added since the last call."""
+        if os.path.getsize(self._log) == self._offset:
+            return []
+        with open(self._log, "rb") as log:
+            log.seek(self._offset)
+            data = log.read()
+        self._offset += len(data)
+        records: list[Record] = []
+        for line in data.split(b"\n"):
+            try:
+                records += [_decode(*fields) for fields in json.loads(line or b"[]")]
+            except (ValueError, TypeError):
+                self.is_damaged = True
+        return records
 
 
-def _save(path: str, copy: Path, unlinking: bool) -> None:
-    copy.unlink(missing_ok=True)  # left by a process that was killed here
-    if unlinking and os.stat(path).st_nlink == 1:
-        try:
-            return os.link(path, copy)  # deleting a large folder then takes no room
-        except OSError:
-            pass
-    try:
-        shutil.copyfile(path, copy)
-        _flush(copy)
-    except OSError:
-        copy.unlink(missing_ok=True)
-        raise
-
-
-def _flush(file: Path) -> None:
-    with open(file, "ab") as opened:
-        os.fsync(opened.fileno())
+def _decode(time: int, action: str, seen: list[Any], detail: str) -> Record:
+    return Record(time, Action(action), [Seen(path, Facts(Kind(kind), *rest)) for path, (kind, *rest) in seen], detail)

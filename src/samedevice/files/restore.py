@@ -1,193 +1,178 @@
-"""Puts back what journals recorded, and keeps the rehearsal's own versions in its run folder."""
+"""Finds the journals whose jobs have ended, and has them undone."""
 
 from __future__ import annotations
 
 import contextlib
-import filecmp
+import heapq
 import os
-import shutil
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from samedevice import system
-from samedevice.files import home
-from samedevice.files.journal import ABSENT, FILE, FOLDER, LINK, SCRATCH, Entry, Journal, ancestors
+import filelock
 
-_HEARTBEAT_SLACK_S = 10
+from samedevice.files import format1, home, locks
+from samedevice.files.journal import ABSENT, Action, Journal, Kind, Record, Seen, ancestors
+from samedevice.files.keeping import Shelf
+from samedevice.files.ledger import Ledger, Source
+from samedevice.files.undo import Undo, Undone
+
+_HEARTBEAT_SLACK_NS = 10 * 10**9
+_ENDED = "ended"
 
 
 @dataclass
 class Restored:
-    changed: list[str] = field(default_factory=list)  # paths that are again as they were
-    folder: str | None = None  # that holds the rehearsal's versions
-    problems: list[str] = field(default_factory=list)
-    waiting: bool = False  # for another rehearsal that uses the same files
+    """The result for one run, or for several that used the same files."""
+
+    undone: Undone = field(default_factory=Undone)
+    is_own: bool = False  # the caller's run is among them
+    folder: str | None = None  # that holds the job's versions
+    kept_bytes: int = 0  # in that folder, for the caller's run
+    known: set[str] = field(default_factory=set)  # every path that the journals have
+    explained: set[str] = field(default_factory=set)  # those that may rightly differ from the start of the caller's run
+    shared: dict[str, str] = field(default_factory=dict)
+    obstacle: str = ""  # why nothing could be done for now
 
 
-def _is_running(run: Path) -> bool:
-    if (run / "journal" / "ended").exists():
+def command_lock(run: Path) -> filelock.BaseFileLock:
+    """The command holds it for as long as it lives."""
+    return filelock.FileLock(run / ("alive" if format1.is_run(run) else "command.lock"))
+
+
+def _has_command(run: Path) -> bool:
+    if (run / "journal" / _ENDED).exists():
         return False
-    with open(run / "alive", "ab") as file:
-        return not system.lock(file, wait=False)
-
-
-def _overlap(ours: list[Entry], theirs: list[Entry]) -> bool:
-    for one, other in ((ours, theirs), (theirs, ours)):
-        changed = {entry.path for entry in one if entry.kind not in (FOLDER, SCRATCH)}
-        if any(not changed.isdisjoint((entry.path, *ancestors(entry.path))) for entry in other):
-            return True
+    heartbeat = (run / "alive").stat().st_mtime_ns
+    try:
+        with command_lock(run).acquire(timeout=0):
+            pass
+    except filelock.Timeout:
+        return True
+    if format1.is_run(run) or not (run / "alive").exists():  # its lock was its heartbeat, which filelock resets
+        (run / "alive").touch()
+        os.utime(run / "alive", ns=(heartbeat, heartbeat))
     return False
 
 
-def restore_finished(base: Path, own: Path | None = None) -> Restored:
-    """Restore every run that has ended, unless it shares files with one that has not. The last to end does it all."""
-    result = Restored()
-    with home.locked(base):
+class _Run:
+    def __init__(self, folder: Path, own: Path | None, end_job: Callable[[Path], bool]) -> None:
+        self.folder, self.journal, self.is_old = folder, Journal(folder), format1.is_run(folder)
+        self.working_folder = format1.working_folder(folder) if self.is_old else self.journal.working_folder()
+        self.has_command = folder != own and _has_command(folder)
+        was_watched = folder == own or (self.journal.folder / _ENDED).exists()
+        if not self.has_command and not was_watched and end_job(folder):
+            os.utime(folder / "alive")
+        self.has_job = not self.has_command and locks.is_anyone_present(folder)
+        self.records = format1.read(folder) if self.is_old else []
+        if (self.journal.folder / "log").exists():
+            self.records += self.journal.read()
+        last = max([(folder / "alive").stat().st_mtime_ns, *(record.time for record in self.records[-1:])])
+        self.source = Source(self.journal.folder, last + _HEARTBEAT_SLACK_NS, self.is_old or not was_watched)
+        self.paths: set[str] = set()
+        self.changed: set[str | tuple[int, int]] = set()
+        self.touched: set[str | tuple[int, int]] = set()
+        for record in self.records:
+            for path, facts in record.seen if record.action not in (Action.SHARED, Action.SCRATCH) else ():
+                keys: list[str | tuple[int, int]] = [path] if path else []
+                keys += [facts.identity] if facts.kind is Kind.FILE and facts.links > 1 else []
+                self.paths.add(path)
+                self.touched.update(keys)
+                if record.action is Action.EXPECT or (record.action is Action.BEGIN and facts.kind is not Kind.FOLDER):
+                    self.changed.update(keys)
+        self.touched.update(*map(ancestors, self.paths))
+
+    def overlaps(self, other: _Run) -> bool:
+        return not (self.changed.isdisjoint(other.touched) and other.changed.isdisjoint(self.touched))
+
+    def log(self, action: Action, *seen: Seen) -> None:
+        """For the next restore, should this one be cut off."""
+        with contextlib.suppress(OSError):
+            self.journal.append([Record(time.time_ns(), action, list(seen), "restore")])
+
+
+def restore_finished(state: Path, own: Path | None, end_job: Callable[[Path], bool]) -> list[Restored]:
+    """Restore every run that has ended, unless it shares files with one that has not. The last to end does it all.
+
+    `end_job` ends the processes of a run whose command has died, and returns whether there were any.
+    """
+    results, runs = [], []
+    with locks.of_state(state):
         if own:
             with contextlib.suppress(OSError):
-                (own / "journal" / "ended").touch()  # under the lock, or two that end together would each wait
-        journals = {}
-        for journal in (Journal(run) for run in home.runs(base) if (run / "journal").is_dir()):
+                Journal(own).reserve.unlink(missing_ok=True)
+                (own / "journal" / _ENDED).touch()  # under the lock, or two that end together would each wait
+        for folder in (*filter(format1.is_run, home.unfinished(state.parent)), *home.unfinished(state)):
             try:
-                journals[journal] = journal.entries()
-            except (ValueError, TypeError, KeyError) as error:
-                result.problems.append(f"the journal in {journal.run} cannot be read, and is left as it is ({error})")
-        held = [journal for journal in journals if journal.run != own and _is_running(journal.run)]
-        for journal in held:  # grows as it is walked
-            held += [each for each in journals if each not in held and _overlap(journals[each], journals[journal])]
-        ended = {journal: entries for journal, entries in journals.items() if journal not in held}
-        result.waiting = any(journal.run == own for journal in held)
-        _restore(ended, result, own)
-        home.prune(base)
+                runs.append(_Run(folder, own, end_job))
+            except (OSError, ValueError, TypeError, KeyError) as error:
+                obstacle = f"the journal in {folder} cannot be read, and is left as it is ({error})"
+                results.append(Restored(is_own=folder == own, obstacle=obstacle))
+        while runs:
+            group = [runs.pop(0)]
+            for run in group:  # grows as it is walked
+                group += [other for other in runs if run.overlaps(other)]
+                runs = [other for other in runs if other not in group]
+            if any(run.folder == own or not run.has_command for run in group):
+                results.append(_restore(group, state, own))
+        if own or results:
+            kept_bytes = home.prune(
+                state, spared=next((Path(each.folder).parent for each in results if each.is_own and each.folder), None)
+            )
+            for result in results:
+                result.kept_bytes = kept_bytes if result.is_own else 0
+    return results
+
+
+def _restore(group: list[_Run], state: Path, own: Path | None) -> Restored:
+    result = Restored(is_own=any(run.folder == own for run in group))
+    result.known.update(*(run.paths for run in group))
+    result.explained = result.known
+    if any(run.has_command for run in group):
+        result.obstacle = "another rehearsal is using the same files, and the last to end puts them back"
+        return result
+    if busy := next((run for run in group if run.has_job), None):
+        result.obstacle = (
+            f"a process of the job in {busy.working_folder} is still running, so its files are not put back yet; "
+            "end it, and run `samedevice restore`"
+        )
+        return result
+
+    ledger = Ledger()
+    streams = [[(record, run.source) for record in run.records] for run in group]
+    for record, source in heapq.merge(*streams, key=lambda pair: pair[0].time):
+        ledger.apply(record, source)
+    last = next((run for run in group if run.folder == own), group[-1])
+    for run in group:
+        run.journal.reserve.unlink(missing_ok=True)
+    outputs = Shelf(last.folder / "files", last.working_folder)
+    lasting = Shelf(state / last.folder.name.replace("run-", "kept-", 1), last.working_folder)
+    undone = result.undone = Undo(
+        ledger, last.working_folder, lasting if last.is_old else outputs, lasting, last.log
+    ).run()
+    result.folder, result.shared = str(outputs.folder) if outputs.contents else None, ledger.shared
+    if len(group) == 1:
+        result.explained = {*undone.left, *undone.failed}
+    if undone.failed:
+        last.log(Action.SETTLED, *(Seen(path, ABSENT) for path in _settled(ledger, undone)))
+        return result
+    for run in group:
+        if run.journal.is_damaged:
+            undone.set_aside += _unclaimed(run, ledger, lasting)
+        home.finish(run.folder, prunable=not run.is_old)
     return result
 
 
-def _restore(journals: dict[Journal, list[Entry]], result: Restored, own: Path | None) -> None:
-    everything = sorted(
-        ((entry, journal) for journal in journals for entry in journals[journal]), key=lambda each: each[0].recorded
-    )
-    earliest: dict[str, tuple[Entry, Journal]] = {}
-    for entry, journal in everything:
-        made_since = any(each in earliest and earliest[each][0].kind != FOLDER for each in ancestors(entry.path))
-        if made_since or entry.kind == SCRATCH or entry.path in earliest:
-            journal.forget(entry)
-        else:
-            earliest[entry.path] = entry, journal
-    in_use_until = {
-        journal: max(_last_seen(each) for each in journals if each is journal or _overlap(journals[each], entries))
-        for journal, entries in journals.items()
-    }
-    for path, (entry, journal) in sorted(earliest.items()):  # folders come before what is in them
-        written = journal.run / "files"
-        try:
-            if journal.run != own and _modified(entry) > in_use_until[journal] + _HEARTBEAT_SLACK_S:
-                _leave(entry, journal, result)
-            elif _put_back(entry, journal, _mirror(written, journal, path)):
-                result.changed.append(path)
-                result.folder = str(written) if written.exists() else result.folder
-            journal.forget(entry)
-        except OSError as error:
-            kept = f"; its original is {journal.original(entry)}" if entry.kind == FILE else ""
-            result.problems.append(f"{path} could not be put back ({error.strerror}){kept}; run `samedevice restore`")
-    for journal in journals:
-        if not journal.entries():
-            shutil.rmtree(journal.folder, ignore_errors=True)
-            if {each.name for each in journal.run.iterdir()} <= {"alive"}:
-                shutil.rmtree(journal.run, ignore_errors=True)
+def _settled(ledger: Ledger, undone: Undone) -> list[str]:
+    """The paths that the next attempt must not touch, since the user may go on working with them."""
+    open_files = {name.file for path, name in ledger.names.items() if name.file and path in undone.failed}
+    return [path for path, name in ledger.names.items() if path not in undone.failed and name.file not in open_files]
 
 
-def _last_seen(journal: Journal) -> float:
-    return (journal.run / "alive").stat().st_mtime
-
-
-def _modified(entry: Entry) -> float:
-    if entry.kind == FOLDER or not os.path.lexists(entry.path):
-        return 0.0
-    inside = (os.path.join(top, name) for top, _, files in os.walk(entry.path) for name in files)
-    return max(os.lstat(path).st_mtime for path in (entry.path, *inside))
-
-
-def _leave(entry: Entry, journal: Journal, result: Restored) -> None:
-    """After a power cut, the real job may have written here since."""
-    kept = ""
-    if entry.kind == FILE:
-        place = _mirror(journal.run.with_name(journal.run.name.replace("run-", "originals-")), journal, entry.path)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        kept = f"; what it held before that rehearsal is in {shutil.move(journal.original(entry), place)}"
-    result.problems.append(
-        f"{entry.path} has changed since an unfinished rehearsal wrote it, and is left as it is{kept}"
-    )
-
-
-def _mirror(folder: Path, journal: Journal, path: str) -> Path:
-    """Where a path's twin lies: relative to the run's working folder if it is in there."""
-    inside = path.removeprefix(os.path.join(os.fsdecode((journal.folder / "working-folder").read_bytes()), ""))
-    return folder / inside if inside != path else folder.joinpath("_elsewhere", *Path(path).parts[1:])
-
-
-def _move_away(path: str, kept: Path) -> None:
-    try:
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(path, kept)
-    except OSError:  # with no room to keep it, the originals matter more
-        shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
-
-
-def _put_back(entry: Entry, journal: Journal, kept: Path) -> bool:
-    """Returns whether anything had changed."""
-    path, parent = entry.path, os.path.dirname(entry.path)
-    if os.path.realpath(parent) != parent:
-        if entry.kind == ABSENT:
-            return False
-        raise OSError(0, "a link now stands in its path")
-    now = LINK if os.path.islink(path) else FOLDER if os.path.isdir(path) else FILE if os.path.exists(path) else ABSENT
-    if now == entry.kind == FILE and os.stat(path).st_ino == entry.inode:
-        return _refill(entry, journal.original(entry), kept)
-    if now == entry.kind and (now in (ABSENT, FOLDER) or (now == LINK and os.readlink(path) == entry.target)):
-        if now == FOLDER and os.stat(path).st_mode & 0o7777 != entry.mode:
-            os.chmod(path, entry.mode)
-        return False
-    if entry.kind == FILE and not journal.original(entry).exists():
-        return False  # an earlier attempt was cut off just after moving it back
-    if now != ABSENT:
-        _move_away(path, kept)
-    if entry.kind != ABSENT:
-        os.makedirs(parent, exist_ok=True)
-    if entry.kind == LINK:
-        os.symlink(entry.target, path)
-    elif entry.kind == FOLDER:
-        os.mkdir(path)
-        os.chmod(path, entry.mode)
-    elif entry.kind == FILE:
-        shutil.move(journal.original(entry), path)
-        _stamp(entry)
-    return True
-
-
-def _refill(entry: Entry, original: Path, kept: Path) -> bool:
-    """In place, which keeps the file's owner and its other hard links."""
-    if not original.exists():
-        return False
-    filecmp.clear_cache()
-    differs = not filecmp.cmp(entry.path, original, shallow=False)
-    if differs:
-        with contextlib.suppress(OSError):
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(entry.path, kept)
-        if not os.access(entry.path, os.W_OK):
-            os.chmod(entry.path, 0o600)
-        try:
-            shutil.copyfile(original, entry.path)
-        except OSError:
-            kept.unlink(missing_ok=True)  # its room may be all that is missing
-            shutil.copyfile(original, entry.path)
-    _stamp(entry)
-    return differs
-
-
-def _stamp(entry: Entry) -> None:
-    facts = os.stat(entry.path)
-    with contextlib.suppress(PermissionError):  # it is someone else's
-        if (facts.st_mode & 0o7777, facts.st_mtime_ns) != (entry.mode, entry.modified):
-            os.chmod(entry.path, entry.mode)
-            os.utime(entry.path, ns=(facts.st_atime_ns, entry.modified))
+def _unclaimed(run: _Run, ledger: Ledger, lasting: Shelf) -> list[tuple[str, Path]]:
+    """Originals whose records cannot be read."""
+    claimed = {saved for file in ledger.originals for saved in (file.copy, file.anchor)}
+    orphans = (saved for saved in run.journal.saved_files() if saved not in claimed)
+    name = os.path.join(run.working_folder, "unknown")
+    return [("a file whose name the journal has lost", lasting.add(saved, name, move=True)) for saved in orphans]

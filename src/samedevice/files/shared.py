@@ -1,43 +1,73 @@
-"""The paths that a rehearsal may change for good: download caches, and what is no file of the user's."""
+"""The folders whose changes are not undone: download caches, and those that the user names in `shared`."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
-_VARIABLES = """HF_HUB_CACHE HUGGINGFACE_HUB_CACHE TRANSFORMERS_CACHE HF_XET_CACHE HF_MODULES_CACHE TORCH_EXTENSIONS_DIR
-    TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR PIP_CACHE_DIR KAGGLEHUB_CACHE NLTK_DATA TIKTOKEN_CACHE_DIR"""
+from samedevice.files.journal import is_within
+
+_CACHE_VARIABLES = """HF_HUB_CACHE HUGGINGFACE_HUB_CACHE TRANSFORMERS_CACHE HF_XET_CACHE HF_MODULES_CACHE
+    TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR PIP_CACHE_DIR KAGGLEHUB_CACHE NLTK_DATA
+    TIKTOKEN_CACHE_DIR"""
+_VARIABLES = (*_CACHE_VARIABLES.split(), "XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME")
 _IN_HUGGING_FACE = ("hub", "xet", "modules", "assets", os.path.join("datasets", "downloads"))
 _IN_CACHE = ("torch_extensions", "pip", "kagglehub", "clip", "whisper", "matplotlib")
-# Hub caches may be anywhere, and are known by their layout.
-_NAMES = re.compile(r"[\\/](__pycache__|\.locks|torchinductor_[^\\/]*|(models|datasets|spaces)--[^\\/]+)([\\/]|$)")
+# These caches may be anywhere, and are known by their names.
+_NAMES = re.compile(r"[\\/](__pycache__|\.locks|torchinductor_[^\\/]*|(models|datasets|spaces)--[^\\/]+)(?=[\\/]|$)")
 _DEVICES = re.compile(r"/(proc|sys|dev(?!/shm/))/|\\\\\.\\")
 
 
+class Shared(NamedTuple):
+    folder: str  # empty for a device
+    reason: str = ""  # empty if the user needs no word of it
+
+
 class SharedPaths:
-    def __init__(self, others: Iterable[str]) -> None:
-        self._others = list(others)
+    def __init__(self, working_folder: str, chosen: Iterable[str] = ()) -> None:
+        self._working_folder = working_folder
+        self._chosen = [Shared(os.path.realpath(folder), "the `shared` setting names it") for folder in chosen]
+        self._values: tuple[str | None, ...] = ()
+        self._caches: list[Shared] = []
 
-    def _roots(self) -> list[str]:
-        """Read each time, since a script may set HF_HOME itself."""
-        cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        hugging_face = os.environ.get("HF_HOME") or os.path.join(cache, "huggingface")
-        roots = [
-            *self._others,
-            *filter(None, map(os.environ.get, _VARIABLES.split())),
-            *(os.path.join(hugging_face, name) for name in _IN_HUGGING_FACE),
-            *(os.path.join(cache, name) for name in _IN_CACHE),
-            os.path.join(os.environ.get("TORCH_HOME") or os.path.join(cache, "torch"), "hub"),
-            "~/nltk_data",
-        ]
-        return [os.path.join(os.path.realpath(os.path.expanduser(root)), "") for root in roots]
+    def find(self, path: str) -> Shared | None:
+        if _DEVICES.match(path):
+            return Shared("")
+        in_project = is_within(path, self._working_folder)
+        if named := _NAMES.search(path, len(self._working_folder.rstrip(os.sep)) if in_project else 0):
+            return Shared(path[: named.end()], "its name is that of a download cache" if in_project else "")
+        return next((each for each in (*self._chosen, *self._current_caches()) if is_within(path, each.folder)), None)
 
-    def __contains__(self, path: str) -> bool:
-        if _NAMES.search(path) or _DEVICES.match(path):
-            return True
-        return os.path.join(path, "").startswith(tuple(self._roots()))
+    def _current_caches(self) -> list[Shared]:
+        """A script may set HF_HOME itself."""
+        if (values := tuple(map(os.environ.get, _VARIABLES))) != self._values:
+            found = ((os.path.realpath(os.path.expanduser(folder)), variable) for folder, variable in _caches())
+            self._caches = [
+                Shared(folder, f"{variable} makes it a cache" if variable else "")
+                for folder, variable in found
+                if not is_within(self._working_folder, folder)  # a variable never leaves the project unprotected
+            ]
+            self._values = values
+        return self._caches
 
-    def leads_to_one(self, path: str) -> bool:
-        """Whether it is a folder above a cache, such as ~/.cache on a new machine."""
-        return any(root.startswith(os.path.join(path, "")) for root in self._roots())
+
+def _caches() -> list[tuple[str, str]]:
+    """Each folder, and the variable that put it there."""
+
+    def located(variable: str, default: tuple[str, str]) -> tuple[str, str]:
+        return (os.environ[variable], variable) if os.environ.get(variable) else default
+
+    def inside(parent: tuple[str, str], name: str) -> tuple[str, str]:
+        return os.path.join(parent[0], name), parent[1]
+
+    cache = located("XDG_CACHE_HOME", ("~/.cache", ""))
+    hugging_face = located("HF_HOME", inside(cache, "huggingface"))
+    return [
+        *((os.environ[variable], variable) for variable in _CACHE_VARIABLES.split() if os.environ.get(variable)),
+        *(inside(hugging_face, name) for name in _IN_HUGGING_FACE),
+        *(inside(cache, name) for name in _IN_CACHE),
+        inside(located("TORCH_HOME", inside(cache, "torch")), "hub"),
+        ("~/nltk_data", ""),
+    ]

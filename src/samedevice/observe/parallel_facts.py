@@ -6,21 +6,28 @@ import contextlib
 import inspect
 import io
 import itertools
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from samedevice import system
+from samedevice.events import log
 from samedevice.events.records import ArgumentFacts, Crash, ParallelCall
 from samedevice.events.sites import USER, Site, author, author_of_file
+from samedevice.files import isolation
 from samedevice.observe import data_parallel, modules
 from samedevice.observe.data_parallel import Call
 from samedevice.observe.names import Namer, Trace
+from samedevice.virtual import machine
 from samedevice.virtual.compat import modes_off
 from samedevice.virtual.labels import gpu_of, slot_of
 
 _STAGES = ("gather", "parallel_apply", "scatter")
+_THREADS_END_S = 0.2  # a replica's thread holds the BLAS library's lock as it ends, and a fork would inherit that
+_PATIENCE_S = 120
 
 
 def gather_facts(crash: Crash, trace: Trace, namer: Namer, conflict: list[Tensor]) -> ParallelCall | None:
@@ -122,21 +129,36 @@ def _undisturbed(model: nn.Module) -> Iterator[None]:
             buffer.data.copy_(before)
 
 
+def _bare_shapes(call: Call) -> list[torch.Size] | None:
+    """Those of the bare model's output on the same arguments, or None if it fails too."""
+    wrapper, silence = call.wrapper, io.StringIO()
+    with contextlib.suppress(Exception), contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
+        args, kwargs = wrapper.scatter(call.args, call.kwargs, wrapper.device_ids[:1])
+        autocast = torch.autocast("cuda", torch.float16, enabled=call.autocast is not None)  # as in a replica
+        with torch.cuda.device(wrapper.device_ids[0]), torch.set_grad_enabled(call.grad), autocast:
+            return data_parallel.shapes_in(wrapper.module(*args[0], **(kwargs[0] if kwargs else {})))
+    return None
+
+
+def _bare_shapes_in_a_fork(call: Call) -> list[torch.Size] | None:
+    machine.recover()
+    log.write_to(None)
+    torch.set_num_threads(1)  # the parent's pool of threads is not copied
+    return _bare_shapes(call)
+
+
 def _try_bare_model(call: Call, facts: ParallelCall) -> None:
     """Only this can show that the wrapper is to blame."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return  # the model may wait for other ranks
-    wrapper, silence = call.wrapper, io.StringIO()
-    with (
-        contextlib.suppress(Exception),
-        contextlib.redirect_stdout(silence),
-        contextlib.redirect_stderr(silence),
-        _undisturbed(wrapper.module),
-    ):
-        args, kwargs = wrapper.scatter(call.args, call.kwargs, wrapper.device_ids[:1])
-        autocast = torch.autocast("cuda", torch.float16, enabled=call.autocast is not None)  # as in a replica
-        with torch.cuda.device(wrapper.device_ids[0]), torch.set_grad_enabled(call.grad), autocast:
-            shapes = data_parallel.shapes_in(wrapper.module(*args[0], **(kwargs[0] if kwargs else {})))
+    shapes = None
+    if system.WINDOWS:
+        with contextlib.suppress(Exception), _undisturbed(call.wrapper.module):
+            shapes = isolation.in_this_thread(lambda: _bare_shapes(call))
+    else:
+        time.sleep(_THREADS_END_S)
+        shapes = isolation.in_a_fork(lambda: _bare_shapes_in_a_fork(call), _PATIENCE_S)
+    if shapes is not None:
         facts.bare_model_works = True
         pairs = zip(shapes, call.output_shapes or [], strict=False)
         facts.bare_shapes_differ = any(len(bare) and bare != gathered for bare, gathered in pairs)

@@ -25,7 +25,7 @@ def agreed(key: str, decide: Callable[[dict[str, Any]], Any]) -> Any:
     """The first process to ask decides, given the decisions so far. Nobody waits, since others may never ask."""
     if key not in _decided:
         with open(folder / "decisions", "a+b") as file:
-            system.lock(file)
+            system.lock_bytes(file, 2**30, 1, wait=True)  # past the content, which Windows would make unreadable
             file.seek(0)
             _decided.update(map(json.loads, file))
             if key not in _decided:

@@ -103,6 +103,8 @@ class Files:
     restored: list[str] = field(default_factory=list)
     folder: str | None = None  # that holds what the program wrote
     problems: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)  # paths that changed during the run, and were not put back
+    kept: list[str] = field(default_factory=list)  # copies of what was undone and may not have been the job's alone
 
 
 @dataclass

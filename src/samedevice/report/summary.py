@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 
-from samedevice.report.model import PHASES, Finding, Gpu, Holder, Report
+from samedevice.report.model import PHASES, Files, Finding, Gpu, Holder, Report
 
 _SHOWN_FILES = 3
 _SHOWN_LINES = 3
@@ -12,6 +13,10 @@ _SHOWN_LINES = 3
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s")
+
+
+def some_of(names: list[str], shown: int) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
 def size(amount: int) -> str:
@@ -71,6 +76,13 @@ def doubts(report: Report) -> list[tuple[str, str]]:
     return [("unsupported" if report.outcome == "unsupported" else "inconclusive", each) for each in report.doubts]
 
 
+def kept_files(files: Files) -> str:
+    place = os.path.commonpath(files.kept)
+    return (
+        f"a rehearsal was cut off while writing, so what was undone may not be its work alone; that is kept in {place}"
+    )
+
+
 def limits(report: Report) -> list[tuple[str, str]]:
     """A label and a sentence for each way in which the run differed from the real job."""
     lines = [("shortcut", f"{each.label}: {each.note}" if each.file else each.note) for each in report.shortcuts]
@@ -78,8 +90,8 @@ def limits(report: Report) -> list[tuple[str, str]]:
     lines += [("unchecked", what) for what in report.unchecked]
     files = report.files
     if files.restored:
-        more = len(files.restored) - _SHOWN_FILES
-        names = ", ".join(files.restored[:_SHOWN_FILES]) + (f" and {more:,} more" if more > 0 else "")
         kept = f"; what the program wrote is in {files.folder}" if files.folder else ""
-        lines.append(("files", f"undid the changes to {names}{kept}"))
+        lines.append(("files", f"undid the changes to {some_of(files.restored, _SHOWN_FILES)}{kept}"))
+    if files.kept:
+        lines.append(("files", kept_files(files)))
     return [*lines, *(("files", problem) for problem in files.problems), *(("hint", hint) for hint in report.hints)]

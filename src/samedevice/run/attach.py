@@ -13,7 +13,9 @@ from samedevice.cards import Card
 from samedevice.events import log
 from samedevice.events.records import Attached, CannotEmulate, Misfit
 from samedevice.events.sites import mark
-from samedevice.files.guard import Guard
+from samedevice.files.guard import Guard, Watcher
+from samedevice.files.recorder import Recorder
+from samedevice.files.shared import SharedPaths
 from samedevice.patching import after_import, around
 from samedevice.run import environment, exits, outside, tracebacks
 
@@ -28,9 +30,8 @@ def attach() -> None:
     log.rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
     log.emit(Attached())
     gpus, card = int(os.environ[environment.GPUS]), environment.card()
-    journal, shared = os.environ.get(environment.JOURNAL), os.environ.get(environment.SHARED, "").split(os.pathsep)
     watch()
-    Guard(Path(journal) if journal else None, folder, filter(None, shared)).install()
+    _watch_files(folder)
     if os.environ.get(environment.COMMAND):
         outside.install()
     if os.environ.get(environment.SPAWN):
@@ -40,6 +41,15 @@ def attach() -> None:
         from samedevice import quick
 
         quick.install(folder)
+
+
+def _watch_files(folder: Path) -> None:
+    chosen = filter(None, os.environ.get(environment.SHARED, "").split(os.pathsep))
+    shared = SharedPaths(os.environ.get(environment.WORKING_FOLDER, str(folder)), chosen)
+    if run := os.environ.get(environment.JOURNAL):
+        Guard(str(folder), shared, Recorder(Path(run))).install()
+    else:
+        Watcher(str(folder), shared).install()
 
 
 def is_watching() -> bool:

@@ -21,7 +21,8 @@ from samedevice.diagnose import diagnose
 from samedevice.events import log
 from samedevice.events.job import Job
 from samedevice.events.records import Attached, Crash, Event, Misfit, TorchLoaded
-from samedevice.files.guard import Guard
+from samedevice.files.guard import Watcher
+from samedevice.files.shared import SharedPaths
 from samedevice.report import source
 from samedevice.report.model import Report
 from samedevice.run import attach, environment, exits
@@ -42,7 +43,7 @@ def _emulator() -> ModuleType | None:
 def _in_forked_child() -> None:
     """It is a process of the block's job, like one that attaches, and the blocks are its parent's to close."""
     if _open and not os.environ.get(environment.COMMAND):
-        Guard(None, _open[-1].folder, ()).install()
+        Watcher(str(_open[-1].folder), SharedPaths(os.path.realpath("."))).install()
     _open.clear()
 
 

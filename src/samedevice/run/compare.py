@@ -52,5 +52,6 @@ def compare(words: Sequence[str], counts: list[int], settings: Settings) -> Repo
             if again.outcome != "passed":
                 runs.append((repeat, again))
     report = comparison.compare(runs, repeat, settings.ignore)
-    report.files.problems = [problem for each in files for problem in each.problems]
+    report.files.problems = list(dict.fromkeys(problem for each in files for problem in each.problems))
+    report.files.left = list(dict.fromkeys(path for each in files for path in each.left))
     return report

@@ -16,6 +16,7 @@ QUICK = "SAMEDEVICE_QUICK"
 TRACE = "SAMEDEVICE_TRACE"  # for compare: the seed of a program that sets none
 JOURNAL = "SAMEDEVICE_JOURNAL"
 SHARED = "SAMEDEVICE_SHARED"
+WORKING_FOLDER = "SAMEDEVICE_WORKING_FOLDER"
 COMMAND = "SAMEDEVICE_COMMAND"  # set by run and compare, and not by a block of virtual_gpus()
 
 

@@ -28,7 +28,6 @@ _GRACE_S = 2.0  # for the program's own handling of Ctrl-C
 
 
 def _variables(settings: Settings, folder: Path, protection: Protection | None, seed: int | None) -> dict[str, str]:
-    shared = [*settings.shared, *([str(protection.run.parent)] if protection else [])]
     return {
         **os.environ,
         **outside.tracker_variables(folder),
@@ -39,7 +38,8 @@ def _variables(settings: Settings, folder: Path, protection: Protection | None, 
         environment.QUICK: "1" if settings.quick else "",
         environment.TRACE: "" if seed is None else str(seed),
         environment.JOURNAL: str(protection.run) if protection else "",
-        environment.SHARED: os.pathsep.join(shared),
+        environment.SHARED: os.pathsep.join(settings.shared),
+        environment.WORKING_FOLDER: os.path.realpath("."),
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,10 +44,29 @@ def is_running(pid: int) -> bool:
 
 
 def end_all(folder: Path, gently: bool = True) -> None:
+    _end(lambda: belonging_to(folder), gently)
+
+
+def end_orphans(run: Path) -> bool:
+    """End what is left of a job whose command has died, and return whether anything was."""
+    import psutil
+
+    def find() -> list[psutil.Process]:
+        ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+        processes = psutil.process_iter(["environ"])
+        marked = (each for each in processes if (each.info["environ"] or {}).get(environment.JOURNAL) == str(run))
+        return [process for process in marked if process.pid not in ours and is_running(process.pid)]
+
+    were_left = bool(find())
+    _end(find, gently=False)
+    return were_left
+
+
+def _end(find: Callable[[], list[psutil.Process]], gently: bool) -> None:
     import psutil
 
     for stop in (psutil.Process.terminate,) * gently + (psutil.Process.kill,) * 3:
-        left = belonging_to(folder)
+        left = find()
         if not left:
             return
         for process in left:

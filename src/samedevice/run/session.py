@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from samedevice.files import home
 from samedevice.run import launch
 from samedevice.run.command import UsageError
 from samedevice.run.protection import Protection
@@ -26,8 +27,8 @@ def protecting(settings: Settings, files: list[Files]) -> Iterator[Protection | 
         protection = Protection()
     except OSError as error:
         raise UsageError(
-            f"Cannot keep a journal in {error.filename} ({error.strerror}): set SAMEDEVICE_HOME to a folder with "
-            "room, or pass --keep-files."
+            f"Cannot keep a journal in {error.filename or home.state()} ({error.strerror}): set SAMEDEVICE_HOME to "
+            "another folder, or pass --keep-files."
         ) from error
     try:
         yield protection
@@ -41,7 +42,6 @@ def once(command: list[str], settings: Settings, protection: Protection | None, 
         import psutil  # noqa: F401
 
         from samedevice.diagnose import diagnose, silent
-        from samedevice.files import restore  # noqa: F401
         from samedevice.report import html_view, json_view, terminal  # noqa: F401
 
         silent.rules()
@@ -57,4 +57,6 @@ def rehearse(command: list[str], settings: Settings) -> Report:
             report = report.followed_by(once(command, settings, protection, signals))
     if files:
         report.files = files[0]
+    else:
+        report.files.problems.append("all of the job's changes stay, since keep-files is on")
     return report

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samedevice import system
 from samedevice.events import log
 from samedevice.events.evidence import ParallelResult
 from samedevice.events.sites import origin_here, user_site
+from samedevice.files import isolation
 from samedevice.observe import data_parallel, modules
 from samedevice.observe.silent import checksums
 from samedevice.virtual import dropout, machine, mode
@@ -129,7 +129,7 @@ def _check(wrapper: Any, args: Any, kwargs: Any, started: float, threads: int, o
     deadline = time.monotonic() + _THREADS_END_S
     while _threads() > threads and time.monotonic() < deadline:
         time.sleep(0.001)
-    found = system.in_a_fork(functools.partial(_compare, wrapper, args, kwargs, facts), patience)
+    found = isolation.in_a_fork(functools.partial(_compare, wrapper, args, kwargs, facts), patience)
     if found is None:
         log.unchecked("whether DataParallel's result equals the bare model's")
     with modes_off():
