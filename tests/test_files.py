@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from conftest import call, save
 from test_command import gone, posix_only
 
 FILES = ("log.txt", "best.pt", "runs/a/one.txt", "runs/two.txt", "cache/deep/part", "cache/other")
@@ -141,6 +143,28 @@ def test_hard_links_and_other_spellings_of_a_path(rehearse, tmp_path, before, ho
         run = rehearse(source, env={"SAMEDEVICE_HOME": home})
     assert state(tmp_path) == before and not run.report["files"]["problems"]
     assert (tmp_path / "twin.pt").stat().st_nlink == 3 and (tmp_path / "runs/a/one.txt").stat().st_ino == inode
+
+
+@posix_only
+def test_files_and_folders_that_are_read_only(tmp_path, before):
+    unprivileged = ["setpriv", "--bounding-set", "-all", "--inh-caps", "-all"] if os.geteuid() == 0 else []
+    if unprivileged and not shutil.which("setpriv"):
+        pytest.skip("modes do not bind root")
+    for name in ("best.pt", "cache/other"):
+        (tmp_path / name).chmod(0o444)
+    before = state(tmp_path)
+    source = """
+        import os
+        os.remove("cache/other")
+        os.chmod("best.pt", 0o644), open("best.pt", "w").close(), os.chmod("best.pt", 0)
+        os.makedirs("out/deep"), open("out/deep/model", "w").close(), open("runs/new", "w").close()
+        for folder in ("out/deep", "out", "runs"):
+            os.chmod(folder, 0o400)
+    """
+    save(tmp_path / "train.py", source)
+    run = call(tmp_path, *unprivileged, "samedevice", "run", "--json", "report.json", "train.py")
+    assert state(tmp_path) == before and not run.report["failures"] and not run.report["files"]["problems"]
+    assert os.access(tmp_path / "runs", os.X_OK) and (tmp_path / "runs").stat().st_mode & 0o200
 
 
 LATE_WRITES = {

@@ -182,8 +182,8 @@ class Ledger:
             self._start_from(*seen)
         elif seen.facts.kind is Kind.ABSENT and name.holds:  # as when SQLite deletes its write-ahead log
             name.give_up_original()
-        elif seen.facts.kind is name.before.kind is Kind.FOLDER:
-            if seen.facts.mode != name.mode and not name.holds and not name.moved:
+        elif seen.facts.kind is Kind.FOLDER:
+            if name.before.kind is Kind.FOLDER and seen.facts.mode != name.mode and not (name.holds or name.moved):
                 name.before = name.before._replace(mode=seen.facts.mode)
             name.mode = seen.facts.mode
 

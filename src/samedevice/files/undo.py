@@ -230,11 +230,11 @@ class Undo:
 
     def _refill(self, file: File, original: Facts, place: str | Path) -> None:
         copy, path = _saved(file.copy), place if isinstance(place, str) else file.path
+        if (file.written or file.left.mode != original.mode) and not os.access(place, os.R_OK | os.W_OK):
+            os.chmod(place, 0o600)
         # A write within one tick of the clock, or one that sets the old time again, leaves the version as it was.
         differs = not _has_content(place, copy, original.size) if copy else file.left.size > original.size
         if differs:
-            if not os.access(place, os.R_OK | os.W_OK):
-                os.chmod(place, 0o600)
             try:
                 self._keep(place, path, file, move=False)
             except OSError:
