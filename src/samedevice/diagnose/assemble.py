@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from samedevice import system
-from samedevice.diagnose import balance, coverage, crashes, hangs, limits, shortcuts, silent
+from samedevice.diagnose import balance, coverage, crashes, hangs, limits, shortcuts, silent, trackers
 from samedevice.diagnose.hangs import history
 from samedevice.diagnose.hangs.scene import Scene
 from samedevice.diagnose.phrases import place
@@ -48,6 +48,9 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Report:
     elif job.stopped:
         report.outcome = "interrupted"
         report.doubts.append("the job ran out of time" if job.stopped == "timeout" else "the job was interrupted")
+    elif job.exit_code and report.outcome == "passed" and (gap := trackers.explain_exit(job)):
+        report.outcome = "unsupported"
+        report.doubts.append(gap)
     elif job.exit_code and report.outcome == "passed":
         report.outcome = "crashed"
         report.doubts.append(f"the command {system.describe_exit(job.exit_code)}, with no Python exception")
@@ -91,7 +94,7 @@ def _add_crashes(report: Report, job: Job, ignore: Collection[str]) -> None:
         file, line, cell = (at.file, at.line, at.cell) if at else (None, None, None)
         report.failures.append(Failure(crash.type, crash.message, file, line, crash.rank or 0, cell))
         where = f" at {at.label}" if at else ""
-        if gap := limits.explain(crash, where):
+        if gap := trackers.explain(job, crash, where) or limits.explain(crash, where):
             gaps.append(gap)
         elif killed := re.search(r"Signal \d+ \((SIG(?:KILL|SEGV|ABRT))\)|with signal (SIG\w+)", crash.message):
             unexplained.append(f"a process of the job was killed by {killed[1] or killed[2]}")

@@ -57,8 +57,6 @@ def _feature(crash: Crash) -> str | None:
 
 
 def explain(crash: Crash, where: str) -> str | None:
-    if "UploadRefusedError" in crash.messages:
-        return f"the program uploads to the Hugging Face hub{where}, which a rehearsal refuses; switch uploading off"
     if CANNOT_SAVE in crash.messages:
         reason = crash.messages.partition(CANNOT_SAVE)[2].partition("\n")[0]
         return f"{CANNOT_SAVE}{reason}, so it stopped the program{where}; make room, or set SAMEDEVICE_HOME"

@@ -29,6 +29,18 @@ def _text(error: BaseException) -> str:
         return "<exception str() failed>"
 
 
+def _libraries_at_fault(trace: list[tuple[FrameType, int]]) -> frozenset[str]:
+    """A library that calls back into the program, or only wraps a call of torch's, is not where it failed."""
+    packages: set[str] = set()
+    for frame, _ in trace:
+        package = function_name(frame).partition(".")[0]
+        if author(frame) == USER or package == "torch":
+            packages.clear()
+        elif author(frame) == LIBRARY:
+            packages.add(package)
+    return frozenset(packages)
+
+
 def outline(error: BaseException, trace: list[tuple[FrameType, int]]) -> Crash:
     stack = [site_of(frame, line) for frame, line in trace if author(frame) == USER]
     # A program that is installed as a package has no frames of the user's.
@@ -43,6 +55,7 @@ def outline(error: BaseException, trace: list[tuple[FrameType, int]]) -> Crash:
         location=next(reversed(stack or installed), None),
         stack=stack,
         functions=[function_name(frame) for frame, _ in trace if author(frame) != OURS],
+        libraries=_libraries_at_fault(trace),
         messages="\n".join(f"{type(each).__name__}: {_text(each)}" for each in causes_of(error)),
         internal=bool(trace) and author(trace[-1][0]) == OURS and isinstance(error, _SLIPS),
     )

@@ -50,6 +50,25 @@ class Unchecked(Event):
 
 
 @dataclass
+class WriteRefused(Event):
+    """The program tried to change a tracker or the hub. It may have caught our exception."""
+
+    service: str
+    what: str
+    site: Site | None  # None in a library's own command
+
+
+@dataclass
+class StandIn(Event):
+    """A tracker's library does not act as it would in a real run."""
+
+    service: str
+    packages: tuple[str, ...]
+    what: str
+    signs: tuple[str, ...]  # one of these texts is in any error that the library raises for that reason
+
+
+@dataclass
 class Shortcut(Event):
     kind: str  # loader, loop, interval or limit
     site: Site | None
@@ -220,6 +239,7 @@ class Crash(Event):
     location: Site | None  # the innermost frame of the user's
     stack: list[Site] = field(default_factory=list)  # the user's frames, outermost first
     functions: list[str] = field(default_factory=list)  # every frame, as module.function
+    libraries: frozenset[str] = frozenset()  # the packages of the frames below the last of the user's or torch's
     messages: str = ""  # its own and those of the exceptions that led to it
     refusal: str = ""  # the kind of CUDA rule that raised it
     conflict: list[TensorFacts] = field(default_factory=list)  # the tensors that the rule objected to

@@ -1,0 +1,58 @@
+"""What the libraries' files share: the description of a service, and the ways to say that a failure is ours."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from samedevice.events import log
+from samedevice.events.records import StandIn, WriteRefused
+from samedevice.events.sites import user_site
+
+NO_ADDRESS = "https://rehearsal.invalid"  # of a run that no server has; the domain is reserved
+
+
+class UploadRefusedError(RuntimeError):
+    """The program tried to change something on a tracker or on the hub."""
+
+
+class ServerNeededError(RuntimeError):
+    """The program reads from a tracker that the rehearsal cannot log in to or reach."""
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    body: bytes = b""
+
+    @property
+    def only_fetches(self) -> bool:
+        return self.method in ("GET", "HEAD", "OPTIONS")
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    packages: tuple[str, ...]
+    is_read: Callable[[Request], bool]
+    owns: Callable[[str], bool] = lambda url: False  # an address that is guarded whoever sends to it
+
+    def refusal(self, what: str) -> UploadRefusedError:
+        log.emit(WriteRefused(self.name, what, user_site()))
+        log.unchecked(f"{what} was refused, since it would change {self.name}")
+        return UploadRefusedError(f"samedevice refuses {what}: a rehearsal must not change {self.name}")
+
+    def out_of_reach(self, what: str, error: Exception) -> ServerNeededError:
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+        return ServerNeededError(f"samedevice cannot rehearse {what} without access to {self.name} ({reason})")
+
+    def stands_in(self, what: str, *signs: str) -> None:
+        """Say that something differs from a real run. An error of the library that shows a sign is then ours."""
+        _announce(self.name, self.packages, what, signs)
+
+
+@functools.cache
+def _announce(service: str, packages: tuple[str, ...], what: str, signs: tuple[str, ...]) -> None:
+    log.emit(StandIn(service, packages, what, signs))
