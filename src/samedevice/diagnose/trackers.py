@@ -10,7 +10,7 @@ from samedevice.events.records import Attached, Crash, StandIn, WriteRefused
 # A library may pass on only the text of our exception, so the text is what is looked for.
 _REFUSED = re.compile(r"samedevice refuses (.+?): a rehearsal must not change ([\w &]+)")
 _OUT_OF_REACH = re.compile(r"samedevice cannot rehearse (.+?) without access to ([\w &]+) \((.*)\)")
-_SKIP = "skip that call for the rehearsal"
+_SKIP = "switch that off for the rehearsal"
 
 
 def _refused(service: str, what: str, where: str) -> str:
@@ -43,6 +43,6 @@ def explain_exit(job: Job) -> str | None:
     """A library's own command prints our refusal and exits, which ends a shell script without an exception."""
     started = job.all(Attached)
     for refusal in reversed(job.all(WriteRefused)):
-        if refusal.site is None and started[-1].time < refusal.time:
+        if refusal.by_command and started[-1].time < refusal.time:
             return _refused(refusal.service, refusal.what, "")
     return None

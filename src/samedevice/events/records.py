@@ -55,7 +55,7 @@ class WriteRefused(Event):
 
     service: str
     what: str
-    site: Site | None  # None in a library's own command
+    by_command: bool  # in the library's own command, such as `wandb sync`
 
 
 @dataclass

@@ -12,6 +12,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from samedevice.events.sites import USER, author_of_file
 from samedevice.patching import after_import
 from samedevice.run import environment
 
@@ -64,8 +65,8 @@ def install() -> None:
 
 
 def _guard(file: str, folder: Path, package: Any) -> None:
-    if not hasattr(package, "__path__"):
-        return  # a script of the user's that has the library's name
+    if author_of_file(package.__file__ or "", package.__name__) == USER and not hasattr(package, "__version__"):
+        return  # a module of the user's that has the library's name
     from samedevice.run.outside import transport
 
     library = importlib.import_module(f"{__name__}.{file}")

@@ -85,6 +85,14 @@ def _read_unless_own(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> 
     return _read(original, cls, *args, **kwargs)
 
 
+def _refuse(original: Any, /, *args: Any, **kwargs: Any) -> None:
+    raise SERVICE.refusal(original.__name__)
+
+
+def _skip(original: Any, /, *args: Any, **kwargs: Any) -> None:
+    pass
+
+
 def _keep_side(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
     vars(self)[_FLAG] = _is_offline_here()
     original(self, *args, **kwargs)
@@ -103,7 +111,9 @@ def switch_off(clearml: Any, folder: Path) -> None:
     _guard_requests(interface)
     _guard_storage(importlib.import_module("clearml.storage.helper"))
     _keep_tasks_here(clearml)
-    SERVICE.stands_in("the job's tasks and new datasets are offline", "offline", "'NoneType' object")
+    # Offline, each request's answer is None.
+    no_answer = [f"'NoneType' object has no attribute '{name}'" for name in ("response", "ok", "meta", "status_code")]
+    SERVICE.stands_in("the job's tasks and new datasets are offline", "offline", "DummyModel", *no_answer)
 
 
 def _guard_requests(interface: Any) -> None:
@@ -130,21 +140,44 @@ def _guard_requests(interface: Any) -> None:
 def _guard_storage(helper: Any) -> None:
     """The cloud providers' clients upload in threads of their own, where the stack does not show ClearML."""
 
-    def refuse(original: Any, /, *args: Any, **kwargs: Any) -> None:
-        raise SERVICE.refusal(f"{original.__name__} in remote storage")
-
     for driver in helper._Driver.__subclasses__():
         if driver is not helper._FileStorageDriver:
             for name in ("upload_object", "upload_object_via_stream", "delete_object"):
-                around(driver, name)(refuse)
+                around(driver, name)(_refuse)
     around(helper.StorageHelper, "check_write_permissions")(lambda original, *args, **kwargs: True)
 
 
 def _keep_tasks_here(clearml: Any) -> None:
     task = clearml.Task
-    around_classmethod(task, "set_offline", lambda original, *args, **kwargs: None)
+    around_classmethod(task, "set_offline", _skip)
+    for name in ("clone", "enqueue", "dequeue", "import_offline_session"):
+        around_classmethod(task, name, _refuse)
+    supply(clearml.OutputModel, published=False)  # offline, asking for it fails
     # Even an offline task uploads its models and artifacts to this address.
     supply(task, output_uri=property(task.output_uri.fget, lambda self, value: None))
+
+    @around(task, "_update_repository")
+    def leave_script_empty(original: Any, self: Any) -> None:
+        """Studying the repository can take minutes, and begins with a report to ClearML's makers."""
+        self._edit(script=importlib.import_module("clearml.backend_api.services").tasks.Script(diff=""))
+
+    def create(original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = by_name(original, (cls, *args), kwargs)
+        kind = arguments.get("task_type") or task.TaskTypes.training
+        created = cls._create(arguments.get("project_name"), arguments.get("task_name"), kind)
+        created._update_repository()  # a dataset appends each call to its task's script
+        SERVICE.stands_in("the job's new task or dataset is not on the server", repr(created.name))
+        return created
+
+    def init(original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Offline, a new dataset would want to be the job's main task."""
+        caller = next(module for module, _ in callers() if not module.startswith("samedevice."))
+        if caller == "clearml.datasets.dataset":
+            return create(original, cls, *args, **kwargs)
+        return original(cls, *args, **kwargs)
+
+    around_classmethod(task, "create", create)
+    around_classmethod(task, "init", init)
 
     @around(task, "execute_remotely")
     def execute_remotely(original: Any, *args: Any, **kwargs: Any) -> None:

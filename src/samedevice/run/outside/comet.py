@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +27,31 @@ SERVICE = Service("Comet", ("comet_ml",), _is_read)
 
 
 def switch_off(comet: Any, folder: Path) -> None:
+    # Comet has put its import hook before ours, which would then never see torch being imported.
+    sys.meta_path.sort(key=lambda finder: not type(finder).__module__.startswith("samedevice."))
     require_parameter(comet.Experiment.__init__, "disabled")
+    manager = importlib.import_module("comet_ml.comet_start.config_manager")
+
+    @around(comet.ExperimentConfig, "__init__")
+    def configure(original: Any, *args: Any, **kwargs: Any) -> None:
+        """start() returns the running experiment only if that has the configuration that is asked for."""
+        original(**{**by_name(original, args, kwargs), "disabled": True})
+
+    @around(manager, "resume_online_experiment")
+    def resume(original: Any, experiment_config: Any, init_parameters: Any) -> Any:
+        """It would ask the server whether the key exists, in one mode by creating the experiment."""
+        init_parameters.mode = "create"
+        return manager.create_online_experiment(experiment_config, init_parameters)
 
     @around(comet.Experiment, "__init__")  # start() and ExistingExperiment come here too
     def init(original: Any, *args: Any, **kwargs: Any) -> None:
         original(**{**by_name(original, args, kwargs), "disabled": True})
-        SERVICE.stands_in("its experiments are disabled", "disabled", "NotAlive", "'NoneType' object")
+        SERVICE.stands_in("its experiments are disabled", "disabled", "NotAlive")
         SERVICE.stands_in("the server does not have this experiment", (args[0] if args else kwargs["self"]).id)
 
     @around(comet.Experiment, "log_artifact")
     def log_artifact(original: Any, experiment: Any, artifact: Any) -> Any:
-        SERVICE.stands_in("the artifact was not uploaded", artifact.name)
+        SERVICE.stands_in("the artifact was not uploaded", repr(artifact.name))
         return artifact
 
     @around(comet.Experiment, "get_artifact")

@@ -13,7 +13,6 @@ from samedevice.run.outside.service import Request, Service
 
 _READING_POSTS = re.compile(
     r"/(openid-connect/token|search/?|query|attributes/(attributes|series(/float)?|timeseries/buckets))$"
-    r"|/attributes/downloadFileSetZip|/storage/downloadRequest"
 )
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import sys
+import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from samedevice.events import log
 from samedevice.events.records import StandIn, WriteRefused
-from samedevice.events.sites import user_site
+from samedevice.events.sites import LIBRARY, USER, author, function_name
 
 NO_ADDRESS = "https://rehearsal.invalid"  # of a run that no server has; the domain is reserved
 
@@ -40,9 +43,16 @@ class Service:
     owns: Callable[[str], bool] = lambda url: False  # an address that is guarded whoever sends to it
 
     def refusal(self, what: str) -> UploadRefusedError:
-        log.emit(WriteRefused(self.name, what, user_site()))
+        log.emit(WriteRefused(self.name, what, self._runs_as_command()))
         log.unchecked(f"{what} was refused, since it would change {self.name}")
         return UploadRefusedError(f"samedevice refuses {what}: a rehearsal must not change {self.name}")
+
+    def _runs_as_command(self) -> bool:
+        """Whether this process is the library's own command, such as `wandb sync`."""
+        main = sys._current_frames().get(threading.main_thread().ident or 0)
+        frames = [frame for frame, _ in traceback.walk_stack(main)]
+        packages = {function_name(frame).partition(".")[0] for frame in frames if author(frame) == LIBRARY}
+        return not packages.isdisjoint(self.packages) and all(author(frame) != USER for frame in frames)
 
     def out_of_reach(self, what: str, error: Exception) -> ServerNeededError:
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"

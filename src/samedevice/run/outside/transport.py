@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -62,12 +63,10 @@ def closed_on_misfit(service: Service) -> Iterator[None]:
 
 def _wraps_a_client(frame: FrameType) -> bool:
     """Whether a function of the user's only passes a request on, as one that adds a certificate does."""
-    first = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_varnames else None
-    if isinstance(first, tuple) and first:
-        first = first[0]
-    takes_arguments = frame.f_code.co_argcount or "args" in frame.f_code.co_varnames[:1]
-    packages = {kind.__module__.partition(".")[0] for kind in type(first).__mro__}
-    return bool(takes_arguments) and not packages.isdisjoint(("requests", *_HTTPX))
+    names, rest, _, values = inspect.getargvalues(frame)
+    arguments = [*(values.get(name) for name in names), *(values.get(rest) or () if rest else ())]
+    kinds = type(arguments[0]).__mro__ if arguments else ()
+    return any(kind.__module__.partition(".")[0] in ("requests", *_HTTPX) for kind in kinds)
 
 
 def _calling_service() -> Service | None:

@@ -11,13 +11,15 @@ from samedevice.patching import around
 from samedevice.run.outside import users_mlflow_uri
 from samedevice.run.outside.calls import by_name
 from samedevice.run.outside.mlflow import artifacts
-from samedevice.run.outside.mlflow.overlay import RegistryOverlay, TrackingOverlay
 from samedevice.run.outside.mlflow.stores import SERVICE, RealStore, Scratch
 
 __all__ = ["SERVICE", "switch_off"]
 
 
 def switch_off(mlflow: Any, folder: Path) -> None:
+    # It imports parts of MLflow, and the requests must be guarded even if that fails.
+    from samedevice.run.outside.mlflow.overlay import RegistryOverlay, TrackingOverlay
+
     tracking = importlib.import_module("mlflow.tracking._tracking_service.registry").TrackingStoreRegistry
     registry = importlib.import_module("mlflow.tracking._model_registry.registry").ModelRegistryStoreRegistry
     scratch = Scratch(folder / "mlflow")

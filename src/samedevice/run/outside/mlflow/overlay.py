@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from samedevice.events import log
@@ -71,11 +72,11 @@ class _Overlay:
         try:
             found = self._here(method, **arguments)
         except _MlflowException:
-            pass
-        else:
-            if found:
-                return found
-        return self._real.read(method, **arguments)
+            return self._real.read(method, **arguments)
+        if not found:
+            with contextlib.suppress(_MlflowException, ServerNeededError):
+                return self._real.read(method, **arguments)
+        return found
 
     def _for_real_store(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
         return arguments
@@ -85,9 +86,8 @@ class _Overlay:
         start, size = int(arguments.pop("page_token", None) or 0), arguments.get("max_results")
         end = start + size if size else None
         found = _gather(functools.partial(self._here, method), arguments, end)
-        if isinstance(found, tuple):  # traces come with their token, and are not merged
-            return found if found[0] or not self._real.exists else self._real.read(method, **arguments)
-        if self._real.exists and _program_asks() and not (found and method == "search_logged_models"):
+        is_settled = bool(found) and method == "search_logged_models"  # loading the job's own model needs no server
+        if self._real.exists and _program_asks() and not is_settled:
             try:
                 if (wanted := self._for_real_store(arguments)) is not None:
                     identity = _IDENTITY.get(method, id)
@@ -116,11 +116,9 @@ class _Overlay:
             raise
 
 
-def _gather(search: Callable[..., Any], arguments: dict[str, Any], count: int | None) -> Any:
+def _gather(search: Callable[..., Any], arguments: dict[str, Any], count: int | None) -> list[Any]:
     """More than `count` results, or all that there are."""
     page = search(**arguments)
-    if isinstance(page, tuple):
-        return page
     found = list(page)
     while getattr(page, "token", None) and (count is None or len(found) <= count):
         page = search(**arguments, page_token=page.token)
@@ -142,7 +140,7 @@ class TrackingOverlay(_Overlay):
     def __init__(self, scratch: Scratch, real: RealStore) -> None:
         super().__init__(scratch.tracking, scratch, real)
 
-    def _mark(self, kind: str, identifier: str) -> Any:
+    def _mark(self, kind: str, identifier: str) -> Path:
         """A file, so that every process knows how an experiment or run came into the rehearsal's store."""
         return self._scratch.folder / f"{kind}-{identifier}"
 
@@ -189,6 +187,12 @@ class TrackingOverlay(_Overlay):
             known = {(metric.step, metric.timestamp) for metric in earlier}
             history = earlier + [metric for metric in history if (metric.step, metric.timestamp) not in known]
         return _PagedList(history, None)
+
+    def search_traces(self, *args: Any, **kwargs: Any) -> Any:
+        """Traces come with a token of their own, so they are from one store or the other."""
+        arguments = by_name(self._local.search_traces, args, kwargs)
+        found: Any = ([], None) if arguments.get("page_token") else self._here("search_traces", **arguments)
+        return found if found[0] or not self._real.exists else self._real.read("search_traces", **arguments)
 
     def set_logged_model_tags(self, model_id: str, tags: Any) -> None:
         if self._has("get_logged_model", model_id):  # registering a model of the server's also tags it

@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
@@ -21,9 +20,10 @@ import filelock
 from samedevice.run.outside.service import Request, Service
 
 _READING_POSTS = re.compile(
-    r"/(search|search-datasets|get-latest-versions|batchGet\w*|credentials-for-read|oidc/v1/token)$"
+    r"/(search|search-datasets|get-latest-versions|batchGet\w*|credentials-for-(read|download)|oidc/v1/token)$"
     r"|/(generate-)?temporary(-model-version)?-credentials$"
 )
+_ALLOW_FILE_STORE = "MLFLOW_ALLOW_FILE_STORE"
 _ANSWERS = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")  # a real run would get these too
 
 
@@ -52,9 +52,16 @@ class Scratch:
         return self._locks[os.getpid()]
 
     def _open(self, store: Any, name: str) -> Any:
-        with self.lock, mock.patch.dict(os.environ, MLFLOW_ALLOW_FILE_STORE="true"), warnings.catch_warnings():
+        with self.lock, warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # that file stores are deprecated
-            return store((self.folder / name).as_uri())
+            users_choice = os.environ.get(_ALLOW_FILE_STORE)
+            os.environ[_ALLOW_FILE_STORE] = "true"
+            try:
+                return store((self.folder / name).as_uri())
+            finally:
+                del os.environ[_ALLOW_FILE_STORE]
+                if users_choice is not None:
+                    os.environ[_ALLOW_FILE_STORE] = users_choice
 
     @functools.cached_property
     def tracking(self) -> Any:

@@ -15,7 +15,7 @@ from samedevice.events import log
 from samedevice.events.exceptions import causes_of
 from samedevice.patching import around, supply
 from samedevice.run.outside.calls import around_exported, by_name, require_parameter
-from samedevice.run.outside.service import NO_ADDRESS, ServerNeededError
+from samedevice.run.outside.service import NO_ADDRESS
 from samedevice.run.outside.wandb.gate import SERVICE
 
 _MADE_UP = "dummy"  # what a disabled run calls an entity or project that it does not know
@@ -45,7 +45,7 @@ def disable(wandb: Any, folder: Path) -> None:
     def init(original: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = by_name(original, args, kwargs)
         run = original(**{**arguments, "mode": "disabled"})
-        SERVICE.stands_in("its runs are disabled, so the server does not have them", run.id, f"{_MADE_UP}/")
+        SERVICE.stands_in("its runs are disabled, so the server does not have them", f"/{run.id}", f"{_MADE_UP}/")
         _Reads(wandb, run, arguments).attach()
         return run
 
@@ -118,10 +118,9 @@ class _Reads:
 
     def _resume(self) -> None:
         try:
-            with reading("resuming a run"):
-                earlier = self._real_run()
-                config, summary = dict(earlier.config), dict(earlier.summary_metrics)
-        except (ServerNeededError, self._wandb.Error, ValueError):
+            earlier = self._real_run()
+            config, summary = dict(earlier.config), dict(earlier.summary_metrics)
+        except Exception:  # most jobs resume only to go on logging, which needs no server
             log.unchecked("a Weights & Biases run could not be read, so it was resumed without its config and summary")
             return
         self._run.config.setdefaults(config)
@@ -132,7 +131,7 @@ class _Reads:
         if isinstance(artifact_or_path, self._wandb.Artifact) and artifact_or_path.is_draft():
             _logged_drafts.add(artifact_or_path)
             name = artifact_or_path.name
-        SERVICE.stands_in("the artifact was not uploaded", "ArtifactNotLoggedError", *([name] if name else []))
+        SERVICE.stands_in("the artifact was not uploaded", "ArtifactNotLoggedError", *([f"{name}:"] if name else []))
         return self._drop_artifact(artifact_or_path, name, *args, **kwargs)
 
     def use_artifact(self, artifact_or_name: Any, type: str | None = None, *args: Any, **kwargs: Any) -> Any:
