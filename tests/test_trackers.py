@@ -103,9 +103,13 @@ def test_the_programs_own_error_stays_its_own(source, rehearse, server):
             "the artifact was not uploaded",
         ),
         ("import clearml\nclearml.Dataset.create('new', 'p').get_local_copy()", "new datasets are offline"),
+        (
+            "import swanlab\nswanlab.Api().workspace('me').create_project('p').name",
+            "would change SwanLab at train.py:2",
+        ),
     ],
 )
-def test_reading_back_what_was_kept_out_is_a_limit(source, words, rehearse, server):
+def test_needing_what_was_kept_out_is_a_limit(source, words, rehearse, server):
     assert_our_limit(rehearse(source), words)
     assert server.writes == []
 

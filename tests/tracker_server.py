@@ -117,8 +117,8 @@ def wandb(request):
     found["artifactCollection"] = {**collection, "artifactMembership": membership}
     viewer = {"id": "u", "entity": "team", "username": "me", "name": "me", "flags": "{}", "teams": {"edges": []}}
     viewer["email"] = "me@rehearsal.invalid"
-    schema = {"fields": [{"name": "createRunFiles"}], "inputFields": []}
-    types = dict.fromkeys(re.findall(r"(\w+): *__type", request.json["query"]), schema)
+    schema = {"name": "Type", "fields": [{"name": "createRunFiles", "args": []}], "inputFields": []}
+    types = dict.fromkeys(["__type", *re.findall(r"(\w+): *__type", request.json["query"])], schema)
     return {
         "data": {
             **{

@@ -18,6 +18,8 @@ def _refused(service: str, what: str, where: str) -> str:
 
 
 def explain(job: Job, crash: Crash, where: str) -> str | None:
+    if crash.stack[-1:] != [crash.location]:
+        where = ""  # a line of a library's own command would help nobody
     if crash.refusal:  # one of CUDA's rules raised it, perhaps while the program handled our exception
         return None
     if found := _REFUSED.search(crash.messages):
@@ -29,6 +31,9 @@ def explain(job: Job, crash: Crash, where: str) -> str | None:
             f"the program reads from {found[2]}{where}, which the rehearsal could not reach or log in to "
             f"({found[3]}); log in on this machine, or rehearse with a local copy of the data"
         )
+    for refusal in reversed(job.all(WriteRefused)):  # some libraries catch it, and then fail in their own words
+        if refusal.pid == crash.pid and (refusal.by_command or crash.stack[-1:] == [refusal.site]):
+            return _refused(refusal.service, refusal.what, where)
     for stand_in in reversed(job.all(StandIn)):
         raised_inside = not crash.libraries.isdisjoint(stand_in.packages)
         if raised_inside and any(sign in crash.messages for sign in stand_in.signs):

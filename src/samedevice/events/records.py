@@ -55,6 +55,7 @@ class WriteRefused(Event):
 
     service: str
     what: str
+    site: Site | None
     by_command: bool  # in the library's own command, such as `wandb sync`
 
 

@@ -35,7 +35,6 @@ def text(*path):
 
 
 def new_file(name="new.txt"):
-    Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text("rehearsed")
     return name
 

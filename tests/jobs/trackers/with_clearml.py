@@ -20,6 +20,7 @@ def part_logging():
     task.get_logger().report_scalar("loss", "train", 1.0, 0)
     task.upload_artifact("file", new_file(), wait_on_upload=True)
     OutputModel(task).update_weights(new_file("model.pt"), auto_delete_file=False)
+    OutputModel(task).update_weights_package([new_file()], auto_delete_file=False)
     task.add_tags(["tag"])
     task.flush(wait_for_uploads=True)
 

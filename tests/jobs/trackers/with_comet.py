@@ -17,6 +17,7 @@ def part_no_experiment_reaches_the_server():
     ):
         experiment = start()
         assert isinstance(experiment, comet_ml.Experiment) and comet_ml.get_running_experiment() is experiment
+        assert experiment.get_name().startswith("rehearsal")
         experiment.set_name("name")
         experiment.add_tag("tag")
         experiment.log_parameters({"lr": 1})
@@ -28,7 +29,7 @@ def part_no_experiment_reaches_the_server():
         experiment.log_artifact(comet_ml.Artifact("model", "model"))
         experiment.send_notification("done")
         assert (experiment.get_metric("loss"), experiment.get_parameter("lr")) == (0.5, 1)
-        assert experiment.get_key() in experiment.url
+        assert experiment.get_name() == "name" and experiment.get_key() in experiment.url
         experiment.end()
 
 

@@ -11,7 +11,7 @@ def part_no_mode_reaches_the_server():
     for mode in (None, "cloud"):
         run = swanlab.init(project="p", mode=mode, config={"lr": 1})
         swanlab.log({"loss": 0.5})
-        assert run.config["lr"] == 1
+        assert run.config["lr"] == 1 and run.url.startswith("https://")
         swanlab.finish()
 
 

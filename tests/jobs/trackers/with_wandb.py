@@ -12,6 +12,7 @@ os.environ["WANDB_MODE"] = "online"
 def log_one_run(**options):
     with wandb.init(project="p", config={"lr": 1}, **options) as run:
         wandb.log({"loss": 1.0})
+        wandb.save(new_file(os.path.join(run.dir, "model.pt")))
         assert (run.config.lr, run.summary["loss"]) == (1, 1.0) and run.url.startswith("https://")
 
 

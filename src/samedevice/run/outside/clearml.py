@@ -111,9 +111,8 @@ def switch_off(clearml: Any, folder: Path) -> None:
     _guard_requests(interface)
     _guard_storage(importlib.import_module("clearml.storage.helper"))
     _keep_tasks_here(clearml)
-    # Offline, each request's answer is None.
-    no_answer = [f"'NoneType' object has no attribute '{name}'" for name in ("response", "ok", "meta", "status_code")]
-    SERVICE.stands_in("the job's tasks and new datasets are offline", "offline", "DummyModel", *no_answer)
+    # Offline, each request's answer is None, and so is each field that the server would have filled in.
+    SERVICE.stands_in("the job's tasks and new datasets are offline", "offline", "DummyModel", "'NoneType'")
 
 
 def _guard_requests(interface: Any) -> None:
@@ -152,7 +151,9 @@ def _keep_tasks_here(clearml: Any) -> None:
     around_classmethod(task, "set_offline", _skip)
     for name in ("clone", "enqueue", "dequeue", "import_offline_session"):
         around_classmethod(task, name, _refuse)
-    supply(clearml.OutputModel, published=False)  # offline, asking for it fails
+    # Both fail on an offline model, which Transformers makes for each checkpoint.
+    supply(clearml.OutputModel, published=False)
+    around(clearml.OutputModel, "_set_package_tag")(_skip)
     # Even an offline task uploads its models and artifacts to this address.
     supply(task, output_uri=property(task.output_uri.fget, lambda self, value: None))
 

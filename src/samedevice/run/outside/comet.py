@@ -58,6 +58,10 @@ def switch_off(comet: Any, folder: Path) -> None:
     def get_artifact(original: Any, experiment: Any, *args: Any, **kwargs: Any) -> Any:
         return original(_Reader(comet, experiment), *args, **kwargs)
 
+    @around(comet.Experiment, "get_name")
+    def get_name(original: Any, experiment: Any) -> str:
+        return original(experiment) or f"rehearsal_{experiment.id[:8]}"  # the server would have chosen one
+
     supply(comet.Experiment, url=property(lambda experiment: f"{NO_ADDRESS}/{experiment.id}"))
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from samedevice.events import log
 from samedevice.events.records import StandIn, WriteRefused
-from samedevice.events.sites import LIBRARY, USER, author, function_name
+from samedevice.events.sites import LIBRARY, USER, author, function_name, user_site
 
 NO_ADDRESS = "https://rehearsal.invalid"  # of a run that no server has; the domain is reserved
 
@@ -43,7 +43,7 @@ class Service:
     owns: Callable[[str], bool] = lambda url: False  # an address that is guarded whoever sends to it
 
     def refusal(self, what: str) -> UploadRefusedError:
-        log.emit(WriteRefused(self.name, what, self._runs_as_command()))
+        log.emit(WriteRefused(self.name, what, user_site(), self._runs_as_command()))
         log.unchecked(f"{what} was refused, since it would change {self.name}")
         return UploadRefusedError(f"samedevice refuses {what}: a rehearsal must not change {self.name}")
 

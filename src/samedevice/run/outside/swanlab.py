@@ -7,8 +7,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from samedevice.patching import supply
 from samedevice.run.outside.calls import around_exported, by_name, require_parameter
-from samedevice.run.outside.service import Request, Service
+from samedevice.run.outside.service import NO_ADDRESS, Request, Service
 
 _READING_POSTS = re.compile(r"/(login/api_key|runs/shows|presigned/get|house/metrics/.+)$")
 
@@ -28,7 +29,9 @@ def switch_off(swanlab: Any, folder: Path) -> None:
         SERVICE.stands_in("its runs are disabled", "disabled", "online mode", "cloud mode")
         os.environ["SWANLAB_MODE"] = "disabled"  # some versions let the variable win over the argument
         # Callbacks send messages and mail about the run.
-        return original(**{**by_name(original, args, kwargs), "mode": "disabled", "callbacks": None})
+        run = original(**{**by_name(original, args, kwargs), "mode": "disabled", "callbacks": None})
+        supply(type(run), url=NO_ADDRESS)
+        return run
 
     @around_exported(swanlab, "login")
     def login(original: Any, *args: Any, **kwargs: Any) -> bool:

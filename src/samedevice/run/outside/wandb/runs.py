@@ -99,6 +99,8 @@ class _Reads:
                 setattr(self._wandb, name, getattr(self, name))
         run.get_url = run.get_project_url = lambda: NO_ADDRESS
         supply(type(run), **dict.fromkeys(("url", "project_url"), property(lambda _: NO_ADDRESS)))
+        run._rehearsed_dir = Path(self._given("dir") or "", "wandb", f"rehearsal-{run.id}", "files").absolute()
+        supply(type(run), dir=property(_made_dir))
         if self._given("resume") == "must":
             self._resume()
 
@@ -139,7 +141,9 @@ class _Reads:
             self.log_artifact(artifact_or_name)
             return artifact_or_name
         with reading("use_artifact"):
-            return self._api().artifact(_without_made_up(artifact_or_name), type=type)
+            api = self._api()
+            fetch = getattr(api, "_artifact", api.artifact)  # in some versions the public one counts as a use
+            return fetch(_without_made_up(artifact_or_name), type=type)
 
     def use_model(self, name: str) -> str:
         folder = Path(self.use_artifact(name).download())
@@ -152,6 +156,12 @@ class _Reads:
             with reading("wandb.restore"):
                 self._real_run(run_path).file(name).download(root=root or self._run.dir, replace=True).close()
         return file.open()
+
+
+def _made_dir(run: Any) -> str:
+    """Scripts save checkpoints in run.dir, which a disabled run does not create."""
+    run._rehearsed_dir.mkdir(parents=True, exist_ok=True)
+    return str(run._rehearsed_dir)
 
 
 def _without_made_up(path: str) -> str:
