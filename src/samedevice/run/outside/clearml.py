@@ -102,7 +102,7 @@ def switch_off(clearml: Any, folder: Path) -> None:
     interface = importlib.import_module("clearml.backend_interface.base").InterfaceBase
     session = importlib.import_module("clearml.backend_api").Session
     for owner in (interface, session):
-        getattr(owner, _FLAG)
+        getattr(owner, _FLAG)  # a version without it does not fit
         supply(owner, **{_FLAG: _OfflineFlag()})
         around(owner, "__init__")(_keep_side)
     for owner, names in _READERS.items():
@@ -138,7 +138,6 @@ def _guard_requests(interface: Any) -> None:
 
 def _guard_storage(helper: Any) -> None:
     """The cloud providers' clients upload in threads of their own, where the stack does not show ClearML."""
-
     for driver in helper._Driver.__subclasses__():
         if driver is not helper._FileStorageDriver:
             for name in ("upload_object", "upload_object_via_stream", "delete_object"):
