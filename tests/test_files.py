@@ -193,7 +193,7 @@ LATE_WRITES = {
 @posix_only
 @pytest.mark.parametrize("way", LATE_WRITES)
 def test_every_way_of_writing_counts_as_the_jobs(rehearse, tmp_path, before, way):
-    files = rehearse(LATE_WRITES[way]).report["files"]
+    files = rehearse(LATE_WRITES[way], env={"PYTHONDONTWRITEBYTECODE": ""}).report["files"]
     assert state(tmp_path) == before and files["restored"] and not files["problems"]
     if way == "never closed":
         assert Path(files["folder"], "log.txt").read_text().endswith("last words")

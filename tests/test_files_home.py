@@ -93,6 +93,25 @@ def test_changes_to_caches_and_shared_folders_stay_and_are_named(rehearse, tmp_p
     assert (tmp_path / "out/model").exists()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the folders are those of Linux")
+def test_the_default_folders(rehearse, tmp_path_factory):
+    user = tmp_path_factory.mktemp("user")
+    names = [".cache/huggingface/hub/a", ".cache/torch/hub/a", ".cache/pip/a", "nltk_data/a", "src/__pycache__/a"]
+    (user / "src").mkdir()
+    source = f"""
+        import pathlib, tempfile
+        for name in {[*names, ".cache/mine/a"]}:
+            (path := pathlib.Path.home() / name).parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        print(tempfile.mkdtemp(), end="")
+    """
+    unset = [name for name in os.environ if name.startswith(("SAMEDEVICE_", "XDG_", "HF_", "TORCH_", "PIP_"))]
+    run = rehearse(source, env={**dict.fromkeys(unset, ""), "HOME": str(user), "TMPDIR": str(user)})
+    assert all((user / name).exists() for name in (*names, run.stdout)) and not (user / ".cache/mine").exists()
+    assert run.report["files"]["folder"].startswith(str(user / ".local/state/samedevice/samedevice-state"))
+    assert not run.report["files"]["problems"]
+
+
 def test_keep_files_as_a_setting_is_named_in_the_report(rehearse, tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.samedevice]\nkeep-files = true\n")
     assert "keep-files" in rehearse(OVERWRITES).report["files"]["problems"][0]

@@ -5,11 +5,14 @@ import os
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
-from test_command import posix_only
+from test_command import gone, posix_only
+from test_files import WAITS, start
 
 from samedevice.files import survey
 
@@ -69,6 +72,27 @@ def test_lines_added_to_a_log_that_the_job_has_open(meanwhile, tmp_path):
     assert log.read_text() == "old\nreal run\n"
 
 
+def test_with_its_descriptor_out_every_change_to_a_file_counts_as_the_jobs(meanwhile, tmp_path):
+    (log := tmp_path / "train.log").write_text("old\n")
+    with meanwhile("log = open('train.log', 'a'); log.fileno()") as files, log.open("a") as file:
+        file.write("real run\n")
+    assert log.read_text() == "old\n" and Path(files["folder"], "train.log").read_text() == "old\nreal run\n"
+
+
+@posix_only
+def test_what_a_guardian_leaves_is_told_by_the_next_command(cli, tmp_path, home):
+    (tmp_path / "best.pt").write_text("original")
+    process, _ = start(tmp_path, "import os, sys, time\nopen('best.pt', 'w').close()\n" + WAITS, "never")
+    (tmp_path / "best.pt").write_text("edited")
+    children = psutil.Process(process.pid).children()
+    process.kill()
+    process.communicate()
+    while not gone([child.pid for child in children]):
+        time.sleep(0.05)
+    assert "after a rehearsal that was killed" in cli("restore").stdout and kept(home) == ["original"]
+    assert cli("restore").stdout == "Nothing is left to put back.\n"
+
+
 def query(path, text):
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
         return database.execute(text).fetchall()
@@ -116,15 +140,19 @@ def test_a_database_is_not_replaced_under_another_program(meanwhile, study, cli)
         reader.execute("select * from trials").fetchall()
     assert "another program has the database open" in files["problems"][0]
     cli("restore")
-    assert query(study, "pragma integrity_check") == [("ok",)]
+    # With a write-ahead log, the reader has written to the database by closing it.
+    has_log = query(study, "pragma journal_mode") == [("wal",)]
+    assert query(study, "select * from trials") == ([("job",)] if has_log else [])
 
 
 @posix_only
 def test_what_a_shell_command_changes_is_named(rehearse, tmp_path):
-    for name in ("gone", "edited", "data/same"):
+    for name in ("gone", "edited", "data/same", ".git/index", "env/pyvenv.cfg"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("old")
-    run = rehearse("import os\nopen('own', 'w')\nos.system('rm gone; echo >> edited; mkdir new; touch new/a data/b')")
+    run = rehearse(
+        "import os\nopen('own', 'w')\nos.system('rm gone; echo >> edited; mkdir new; touch new/a data/b .git/a env/a')"
+    )
     assert run.report["files"]["left"] == ["data/b", "edited", "gone", "new"]
     assert "data/b, edited, gone, new changed during the run and cannot be put back" in " ".join(run.stderr.split())
 

@@ -10,8 +10,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from samedevice import system
+from samedevice.files import format1
+
+if TYPE_CHECKING:
+    import filelock
 
 VARIABLE = "SAMEDEVICE_HOME"
 KEPT_RUNS, KEPT_S, KEPT_BYTES = 20, 7 * 24 * 3600, 5 * 2**30
@@ -48,6 +53,13 @@ def claim(state: Path) -> None:
 
 def new_run(state: Path) -> Path:
     return Path(tempfile.mkdtemp(prefix=time.strftime("run-%Y%m%d-%H%M%S-"), dir=state))
+
+
+def command_lock(run: Path) -> filelock.BaseFileLock:
+    """The command holds it for as long as it lives."""
+    import filelock
+
+    return filelock.FileLock(run / ("alive" if format1.is_run(run) else "command.lock"))
 
 
 def unfinished(folder: Path) -> list[Path]:

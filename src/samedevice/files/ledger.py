@@ -58,6 +58,9 @@ class Name:
     contested: bool = False  # another program changed it after the job had
     lost_link: str = ""  # the target of a symbolic link that another program's file has taken the place of
 
+    def is_held(self) -> bool:
+        return bool(self.holds) or any(file.holds for file in self.files.values())
+
     def give_up_original(self) -> None:
         self.moved = self.before.kind is not Kind.ABSENT
         if self.file:
@@ -70,7 +73,7 @@ def _holder(holds: dict[str, Source], facts: Facts) -> Source | None:
 
 def _is_surely(file: File, facts: Facts) -> bool:
     """Whether a new name with the file's inode number is a hard link of it. Numbers are used again once it is gone."""
-    return bool(file.anchor) or (facts.links > 1 and file.left.links > 1 and not file.moved)
+    return bool(file.anchor) or (facts.links > 1 and file.left.links > 1)
 
 
 class Ledger:
@@ -116,6 +119,9 @@ class Ledger:
         if record.action is Action.END:
             for held in self._held.pop(record.detail, ()):
                 held.holds.pop(record.detail, None)
+
+    def open_holds(self) -> list[str]:
+        return list(self._held)
 
     def is_scratch(self, path: str) -> bool:
         return bool(self.scratch) and not self.scratch.isdisjoint((path, *ancestors(path)))

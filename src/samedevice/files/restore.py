@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from samedevice.files import format1, home, locks
-from samedevice.files.journal import ABSENT, Action, Journal, Kind, Record, Seen, ancestors
+from samedevice.files.journal import ABSENT, Action, Journal, Kind, Record, Seen, ancestors, facts_of
 from samedevice.files.keeping import Shelf
 from samedevice.files.ledger import Ledger, Source
 from samedevice.files.undo import Undo, Undone
@@ -36,17 +36,12 @@ class Restored:
     obstacle: str = ""  # why nothing could be done for now
 
 
-def command_lock(run: Path) -> filelock.BaseFileLock:
-    """The command holds it for as long as it lives."""
-    return filelock.FileLock(run / ("alive" if format1.is_run(run) else "command.lock"))
-
-
 def _has_command(run: Path) -> bool:
     if (run / "journal" / _ENDED).exists():
         return False
     heartbeat = (run / "alive").stat().st_mtime_ns
     try:
-        with command_lock(run).acquire(timeout=0):
+        with home.command_lock(run).acquire(timeout=0):
             pass
     except filelock.Timeout:
         return True
@@ -91,6 +86,26 @@ class _Run:
         with contextlib.suppress(OSError):
             self.journal.append([Record(time.time_ns(), action, list(seen), "restore")])
 
+    def end_holds(self, ledger: Ledger) -> None:
+        """For a journal that has to wait: what is written after its job's end is not the job's."""
+        with contextlib.suppress(OSError):
+            held = [path for path, name in ledger.names.items() if name.is_held()]
+            side_files = {path for paths in ledger.databases for path in paths[1:]}
+            seen = [Seen(path, facts_of(path)) for path in held]
+            seen = [
+                each if each.facts.size or each.path not in side_files else Seen(each.path, ABSENT) for each in seen
+            ]
+            ends = (Record(time.time_ns(), Action.END, [], hold) for hold in ledger.open_holds())
+            self.journal.append([Record(time.time_ns(), Action.LOOK, seen), *ends])
+
+
+def _replay(runs: list[_Run]) -> Ledger:
+    ledger = Ledger()
+    streams = [[(record, run.source) for record in run.records] for run in runs]
+    for record, source in heapq.merge(*streams, key=lambda pair: pair[0].time):
+        ledger.apply(record, source)
+    return ledger
+
 
 def restore_finished(state: Path, own: Path | None, end_job: Callable[[Path], bool]) -> list[Restored]:
     """Restore every run that has ended, unless it shares files with one that has not. The last to end does it all.
@@ -116,12 +131,9 @@ def restore_finished(state: Path, own: Path | None, end_job: Callable[[Path], bo
                 runs = [other for other in runs if other not in group]
             if any(run.folder == own or not run.has_command for run in group):
                 results.append(_restore(group, state, own))
-        if own or results:
-            kept_bytes = home.prune(
-                state, spared=next((Path(each.folder).parent for each in results if each.is_own and each.folder), None)
-            )
-            for result in results:
-                result.kept_bytes = kept_bytes if result.is_own else 0
+        kept_bytes = home.prune(state, spared=own)
+    for result in results:
+        result.kept_bytes = kept_bytes if result.is_own else 0
     return results
 
 
@@ -129,7 +141,10 @@ def _restore(group: list[_Run], state: Path, own: Path | None) -> Restored:
     result = Restored(is_own=any(run.folder == own for run in group))
     result.known.update(*(run.paths for run in group))
     result.explained = result.known
+    last = next((run for run in group if run.folder == own), group[-1])
     if any(run.has_command for run in group):
+        if result.is_own and not last.has_job:
+            last.end_holds(_replay([last]))
         result.obstacle = "another rehearsal is using the same files, and the last to end puts them back"
         return result
     if busy := next((run for run in group if run.has_job), None):
@@ -139,11 +154,7 @@ def _restore(group: list[_Run], state: Path, own: Path | None) -> Restored:
         )
         return result
 
-    ledger = Ledger()
-    streams = [[(record, run.source) for record in run.records] for run in group]
-    for record, source in heapq.merge(*streams, key=lambda pair: pair[0].time):
-        ledger.apply(record, source)
-    last = next((run for run in group if run.folder == own), group[-1])
+    ledger = _replay(group)
     for run in group:
         run.journal.reserve.unlink(missing_ok=True)
     outputs = Shelf(last.folder / "files", last.working_folder)
@@ -155,6 +166,8 @@ def _restore(group: list[_Run], state: Path, own: Path | None) -> Restored:
     if len(group) == 1:
         result.explained = {*undone.left, *undone.failed}
     if undone.failed:
+        if result.is_own:
+            last.end_holds(ledger)
         last.log(Action.SETTLED, *(Seen(path, ABSENT) for path in _settled(ledger, undone)))
         return result
     for run in group:

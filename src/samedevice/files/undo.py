@@ -11,14 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from samedevice import system
-from samedevice.files import survey
+from samedevice.files import contents, survey
 from samedevice.files.journal import ABSENT, Action, Facts, Kind, Seen, ancestors, facts_of, is_within
 from samedevice.files.keeping import Shelf
 from samedevice.files.ledger import File, Ledger, Name
 from samedevice.files.recorder import look_at_database
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-_CHUNK = 2**20
 _SQLITE_LOCK_BYTES = 2**31 - 1
 
 
@@ -38,32 +37,10 @@ def _now(path: str) -> Facts:
     return facts_of(path) if os.path.realpath(parent) == parent else ABSENT
 
 
-def _chunks(path: str | Path, size: int) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        while size > 0 and (chunk := file.read(min(size, _CHUNK))):
-            size -= len(chunk)
-            yield chunk
-
-
-def _has_content(path: str | Path, source: Path, size: int) -> bool:
-    pairs = zip(_chunks(path, size), _chunks(source, size), strict=False)
-    return os.path.getsize(path) == size and all(one == other for one, other in pairs)
-
-
-def _fill(path: str | Path, source: Path, size: int) -> None:
-    with open(path, "wb") as file:
-        file.writelines(_chunks(source, size))
-        file.flush()
-        os.fsync(file.fileno())  # the journal's copy is about to go
-
-
-def _stamp(path: str | Path, original: Facts) -> None:
-    found = os.stat(path)
-    with contextlib.suppress(PermissionError):  # it is someone else's
-        if found.st_mtime_ns != original.modified:
-            os.utime(path, ns=(found.st_atime_ns, original.modified))
-        if stat.S_IMODE(found.st_mode) != original.mode:
-            os.chmod(path, original.mode)
+def _check_unchanged(place: str | Path, file: File) -> None:
+    """A large restore takes long enough for another program to write in the middle of it."""
+    if facts_of(place).version not in (file.left.version, file.original and file.original.version):
+        raise OSError(errno.EBUSY, "another program wrote to it just now")
 
 
 def _saved(path: Path | None) -> Path | None:
@@ -145,7 +122,7 @@ class Undo:
         found, source = self._ledger.find(Seen(path, facts)), _saved(file.copy) or _saved(file.anchor)
         if found and found.left.version == facts.version:
             return False
-        return _has_content(path, source, facts.size) if source else found is file
+        return contents.has_content(path, source, facts.size) if source else found is file
 
     def _check_not_in_use(self, paths: tuple[str, ...]) -> None:
         names = [self._ledger.names[path] for path in paths]
@@ -171,6 +148,7 @@ class Undo:
                 self._outputs.add(path, path, move=False)
             os.unlink(path)
         elif file and not file.original:
+            _check_unchanged(path, file)
             try:
                 self._keep(path, path, file, move=True)
             except OSError as error:
@@ -219,9 +197,10 @@ class Undo:
         linked = (file for file, original in files if original.links > 1 and (file.written or file.moved))
         lost = {file.left.inode: file for file in linked if not self._inode_of(file)}
         for path in survey.paths_of(self._working_folder, set(lost)):
-            if (facts := facts_of(path)).version == lost[facts.inode].left.version:
-                self._holding[path] = lost[facts.inode]
-                self._paths.setdefault(lost[facts.inode], []).append(path)
+            file = lost[(facts := facts_of(path)).inode]
+            if facts.version in (file.left.version, file.original and file.original.version):
+                self._holding[path], file.left = file, facts
+                self._paths.setdefault(file, []).append(path)
         for file, original in sorted(files, key=lambda pair: pair[1].size - pair[0].left.size):
             paths = [file.path, *self._paths.get(file, ())]
             if (place := self._inode_of(file)) and not any(path in self._result.failed for path in paths):
@@ -233,7 +212,7 @@ class Undo:
         if (file.written or file.left.mode != original.mode) and not os.access(place, os.R_OK | os.W_OK):
             os.chmod(place, 0o600)
         # A write within one tick of the clock, or one that sets the old time again, leaves the version as it was.
-        differs = not _has_content(place, copy, original.size) if copy else file.left.size > original.size
+        differs = not contents.has_content(place, copy, original.size) if copy else file.left.size > original.size
         if differs:
             try:
                 self._keep(place, path, file, move=False)
@@ -241,6 +220,7 @@ class Undo:
                 if file.doubtful:
                     raise
                 self._result.dropped.append(path)
+            _check_unchanged(place, file)
             self._log(Action.BEGIN, Seen(place if isinstance(place, str) else "", file.left))
             try:
                 self._write_original(original, place, copy)
@@ -249,14 +229,14 @@ class Undo:
                 raise
         if differs or file.left.mode != original.mode:
             self._changed.update(self._paths.get(file, ()))
-        _stamp(place, original)
+        contents.stamp(place, original)
 
     def _write_original(self, original: Facts, place: str | Path, copy: Path | None) -> None:
         if copy is None:  # the job only appended
             os.truncate(place, original.size)
             return
         try:
-            self._with_room(lambda: _fill(place, copy, original.size))
+            self._with_room(lambda: contents.fill(place, copy, original.size))
         except OSError as error:
             if error.errno not in _NO_ROOM or original.links > 1 or facts_of(copy).device != facts_of(place).device:
                 raise
@@ -303,6 +283,7 @@ class Undo:
             if not (others or _saved(file.anchor) or _saved(file.copy)):
                 self._result.left[path] = "the job moved it here, and it was not the job's"
                 return
+            _check_unchanged(path, file)
             os.unlink(path)
             del self._holding[path]
             self._changed.add(path)
@@ -336,8 +317,8 @@ class Undo:
                 return os.link(twins[0] if twins else source, path)
         draft = os.path.join(os.path.dirname(path), f".samedevice-{source.name}")
         try:
-            _fill(draft, source, facts.size)
-            _stamp(draft, facts)
+            contents.fill(draft, source, facts.size)
+            contents.stamp(draft, facts)
             os.rename(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)
@@ -362,7 +343,7 @@ class Undo:
             with self._trying(file.path):
                 if copy and file.original and (file.written or file.moved or file.holds):
                     os.truncate(copy, file.original.size)
-                    _stamp(copy, file.original)
+                    contents.stamp(copy, file.original)
                     self._set_aside(copy, file)
                 if anchor and (facts_of(anchor).links == 1 if file.superseded else not copy):
                     self._set_aside(anchor, file)
@@ -370,7 +351,7 @@ class Undo:
     def _set_aside(self, source: Path, file: File) -> None:
         now = _now(file.path)
         size = os.path.getsize(source)
-        if not (now.kind is Kind.FILE and _has_content(file.path, source, size)):
+        if not (now.kind is Kind.FILE and contents.has_content(file.path, source, size)):
             self._result.set_aside.append((file.path, self._lasting.add(source, file.path, move=True)))
 
     def _account(self) -> None:

@@ -33,12 +33,16 @@ def _restore(state: Path, own: Path | None = None) -> list[Restored]:
     return restore_finished(state, own, processes.end_orphans)
 
 
+def _has_leftovers(state: Path) -> bool:
+    return bool(home.unfinished(state) or home.unfinished(state.parent) or any(state.glob(_UNTOLD)))
+
+
 def restore_earlier() -> Files:
     """Put back the files of every rehearsal that was cut off."""
     from samedevice.report import file_notes
 
     state = home.state()
-    if not (home.unfinished(state) or home.unfinished(state.parent) or any(state.glob(_UNTOLD))):
+    if not _has_leftovers(state):
         return file_notes.describe([])
     home.claim(state)
     with locks.of_state(state):
@@ -53,16 +57,14 @@ class Protection:
     """A run folder with a journal, and a survey of the working folder."""
 
     def __init__(self) -> None:
-        from samedevice.files.restore import command_lock
-
         state, working_folder = home.state(), os.path.realpath(".")
         if is_within(working_folder, str(state)):
             raise OSError(errno.EINVAL, "the working folder lies inside it", str(state))
         home.claim(state)
-        self._earlier = restore_earlier()
+        self._earlier = [restore_earlier()] if _has_leftovers(state) else []
         with locks.of_state(state):
             self.run = home.new_run(state)
-            self._lock = command_lock(self.run)
+            self._lock = home.command_lock(self.run)
             try:
                 (self.run / "alive").touch()
                 Journal(self.run).create(working_folder)
@@ -114,7 +116,7 @@ class Protection:
         differences.changed = [path for path in differences.changed if facts_of(path).identity not in streams]
         files = file_notes.describe([own], differences)
         for other in (
-            self._earlier,
+            *self._earlier,
             file_notes.describe([each for each in results if not each.is_own and not each.obstacle]),
         ):
             if other.restored:

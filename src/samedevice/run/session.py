@@ -42,7 +42,8 @@ def once(command: list[str], settings: Settings, protection: Protection | None, 
         import psutil  # noqa: F401
 
         from samedevice.diagnose import diagnose, silent
-        from samedevice.report import html_view, json_view, terminal  # noqa: F401
+        from samedevice.files import restore  # noqa: F401
+        from samedevice.report import file_notes, html_view, json_view, terminal  # noqa: F401
 
         silent.rules()
     return diagnose(job, settings.ignore)
