@@ -48,7 +48,10 @@ def assert_not_our_limit(run):
     assert run.report["outcome"] == "crashed" and "rehearsal" not in "".join(run.report["doubts"]), run.stderr
 
 
-@pytest.mark.parametrize("job", ["hub", "wandb", "mlflow", "comet", "clearml", "neptune", "swanlab"])
+@pytest.mark.parametrize(
+    "job",
+    ["hub", "wandb", "mlflow", "comet", "clearml", "swanlab", pytest.param("neptune", marks=pytest.mark.exhaustive)],
+)
 def test_reads_work_and_writes_stay_out(job, cli, server):
     run_parts(cli, job, "--keep-files")
     assert server.writes == []
