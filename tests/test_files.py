@@ -125,6 +125,7 @@ def test_with_no_room_for_the_original_the_program_may_not_touch_it(rehearse, tm
 
 @posix_only
 @pytest.mark.parametrize("home_is_elsewhere", [False, True])
+@pytest.mark.slow
 def test_hard_links_and_other_spellings_of_a_path(rehearse, tmp_path, before, home_is_elsewhere):
     for name in ("twin.pt", "runs/third.pt"):
         os.link(tmp_path / "best.pt", tmp_path / name)
@@ -192,6 +193,7 @@ LATE_WRITES = {
 
 @posix_only
 @pytest.mark.parametrize("way", LATE_WRITES)
+@pytest.mark.slow
 def test_every_way_of_writing_counts_as_the_jobs(rehearse, tmp_path, before, way):
     files = rehearse(LATE_WRITES[way], env={"PYTHONDONTWRITEBYTECODE": ""}).report["files"]
     assert state(tmp_path) == before and files["restored"] and not files["problems"]
@@ -200,6 +202,7 @@ def test_every_way_of_writing_counts_as_the_jobs(rehearse, tmp_path, before, way
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_worker_forked_while_an_original_is_saved_holds_no_lock(rehearse, tmp_path):
     (tmp_path / "last.pt").write_bytes(bytes(50_000_000))
     source = """
@@ -240,6 +243,7 @@ def test_restore_ends_an_orphaned_job_first(cli, tmp_path, before):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_journal_stays_while_a_process_that_cannot_be_found_is_alive(cli, tmp_path, before, tmp_path_factory):
     # Its environment no longer shows whose it is, as after `setproctitle`, or on another machine.
     hides = (

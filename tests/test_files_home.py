@@ -59,6 +59,7 @@ def test_a_folder_of_that_name_that_is_not_ours_is_refused(rehearse, home):
 
 @pytest.mark.parametrize("variable", ["SAMEDEVICE_HOME", "HF_HUB_CACHE", "TRANSFORMERS_CACHE", "TRITON_CACHE_DIR"])
 @pytest.mark.parametrize("folder", [".", ".."])
+@pytest.mark.slow
 def test_no_variable_leaves_the_project_unprotected(tmp_path, variable, folder):
     (project := tmp_path / "models--mine" / "project").mkdir(parents=True)
     (project / "best.pt").write_text("real")
@@ -118,6 +119,7 @@ def test_keep_files_as_a_setting_is_named_in_the_report(rehearse, tmp_path):
 
 
 @pytest.mark.parametrize("words", [["check", "--json"], ["run", "--json"], ["run", "--html"], ["compare", "--json"]])
+@pytest.mark.slow
 def test_an_output_flag_does_not_replace_a_file_that_is_no_report(cli, tmp_path, words):
     files = {"train.py": "import torch", "__init__.py": "", "a.json": '{"schema": 1}', "a.html": "<!doctype html>"}
     for name, text in files.items():
@@ -146,6 +148,7 @@ def on_a_small_disk(folder, script, **variables):
 
 @pytest.mark.parametrize(("home_folder", "size"), [("home", 5_000_000), ("small/home", 3_500_000)])
 @pytest.mark.parametrize("loses", ["open('small/best.pt', 'w')", "os.remove('small/best.pt')"])
+@pytest.mark.slow
 def test_restoring_on_a_disk_that_the_job_has_filled(tmp_path, home_folder, size, loses):
     (tmp_path / "real").write_bytes(os.urandom(size))
     save(
@@ -156,6 +159,7 @@ def test_restoring_on_a_disk_that_the_job_has_filled(tmp_path, home_folder, size
     assert run.code == 0 and "No space left" in run.stderr and "could not undo" not in run.stderr, run.stderr
 
 
+@pytest.mark.slow
 def test_what_there_is_no_room_to_keep_is_left_for_a_later_restore(tmp_path):
     (tmp_path / "best.pt").write_text("real")
     save(tmp_path / "train.py", f"{OVERWRITES}\nopen('large.pt', 'wb').write(bytes(5_000_000))")

@@ -50,6 +50,7 @@ def test_files_added_to_a_folder_that_the_job_made(meanwhile, tmp_path):
 
 
 @pytest.mark.parametrize("then", ["shutil.rmtree('out')", "os.rename('out', 'done')", "open('out/notes.md', 'w')"])
+@pytest.mark.slow
 def test_a_file_that_was_added_and_that_the_job_then_changes(meanwhile, tmp_path, then):
     with meanwhile("os.mkdir('out')", then):
         (tmp_path / "out/notes.md").write_text("notes")
@@ -80,6 +81,7 @@ def test_with_its_descriptor_out_every_change_to_a_file_counts_as_the_jobs(meanw
 
 
 @posix_only
+@pytest.mark.slow
 def test_what_a_guardian_leaves_is_told_by_the_next_command(cli, tmp_path, home):
     (tmp_path / "best.pt").write_text("original")
     process, _ = start(tmp_path, "import os, sys, time\nopen('best.pt', 'w').close()\n" + WAITS, "never")
@@ -118,6 +120,7 @@ def study(tmp_path, request):
         (INSERTS, INSERTS, ["job", "user"]),
     ],
 )
+@pytest.mark.slow
 def test_rows_that_another_program_adds_to_a_database(meanwhile, study, first, then, rows):
     with meanwhile(OPENS + first, then):
         query(study, "insert into trials values ('user')")
@@ -126,6 +129,7 @@ def test_rows_that_another_program_adds_to_a_database(meanwhile, study, first, t
 
 
 @pytest.mark.parametrize("ending", ["", "study.close()", "study.execute('vacuum')", "os._exit(1)"])
+@pytest.mark.slow
 def test_a_database_that_only_the_job_writes_to_is_put_back(meanwhile, tmp_path, study, ending):
     before = study.read_bytes()
     with meanwhile(OPENS + INSERTS, INSERTS + ending) as files:
@@ -134,6 +138,7 @@ def test_a_database_that_only_the_job_writes_to_is_put_back(meanwhile, tmp_path,
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_database_is_not_replaced_under_another_program(meanwhile, study, cli):
     with closing(sqlite3.connect(study)) as reader, meanwhile(OPENS + INSERTS) as files:
         reader.execute("begin")
