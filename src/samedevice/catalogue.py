@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import re
 from pathlib import Path
@@ -38,6 +37,8 @@ def get(name: str) -> Page:
 
 def unknown(name: str) -> str:
     """The message for a name that no rule has."""
+    import difflib
+
     close = difflib.get_close_matches(name, names(), n=1)
     hint = f"did you mean '{close[0]}'?" if close else "`samedevice explain` lists them."
     return f"there is no rule '{name}'; {hint}"

@@ -19,7 +19,7 @@ class Sequel(Enum):
     EXPECTED = auto()  # a library tried it for its own purposes, or a test asserted the error
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Caught(Revised):
     crash: Crash
     catcher: Site | None  # None if a library caught it, as a thread pool does

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from samedevice.events.records import Event
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class GpusProvided(Event):
     """The job itself has settled the number of GPUs, through a launcher or SLURM's options."""
 
     count: int  # on all nodes together
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CountsDiffer(Event):
     """A launcher or a SLURM job is set up for another number of GPUs on a node than there are."""
 
@@ -25,12 +25,12 @@ class CountsDiffer(Event):
     by_slurm: bool  # the job's own options have set the number, and not the user of samedevice
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ScriptStarted(Event):
     command: tuple[str, str]  # the interpreter and the batch script
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SlurmFailed(Event):
     """A command of SLURM was refused, or a job failed whose status no process of the rehearsal gets."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 from samedevice.events.records import Event
 from samedevice.events.refusals import Refusal
 from samedevice.events.sites import Origin, Site
+from samedevice.events.terms import Unsupported
 
 
 class HeldAs(Enum):
@@ -165,14 +165,7 @@ class ProcessFacts:
     is_bound: bool = False  # srun shows it only its own share of the node's GPUs
 
 
-class Unsupported(NamedTuple):
-    """Something that the program needs and virtual GPUs cannot run."""
-
-    feature: str
-    workaround: str
-
-
-@dataclass
+@dataclass(eq=False, repr=False)
 class Crash(Event):
     type: str
     message: str

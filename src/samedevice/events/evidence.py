@@ -11,19 +11,19 @@ from samedevice.events.records import Event
 from samedevice.events.sites import Site
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Revised(Event):
     """A record that is sent again when it changes. It replaces the one of its process that has the same serial."""
 
     serial: int = field(default=0, kw_only=True)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Concluded(Event):
     """The process has sent all the evidence that it held."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Pass(Revised):
     """One rank's pass over a DataLoader."""
 
@@ -62,7 +62,7 @@ class Pass(Revised):
     results: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Members(Event):
     """The samples that a loader draws from, as its dataset's attributes list them."""
 
@@ -75,7 +75,7 @@ class Members(Event):
     taken_from: int  # the length of the dataset or tensor that they are a part of
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RowsFed(Revised):
     """Checksums of the first rows that a rank gave to its models, in training or in one evaluation."""
 
@@ -86,7 +86,7 @@ class RowsFed(Revised):
     rows: set[int] = field(default_factory=set)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class NoiseUsed(Event):
     """Random numbers with a row for each sample have reached a model, and a backward pass has followed."""
 
@@ -100,7 +100,7 @@ class NoiseUsed(Event):
     converted: bool  # the numbers came from outside torch, and only the source can tell whether they are random
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Augmented(Event):
     """A dataset drew from the global generators while it made the first batch of a loader."""
 
@@ -109,7 +109,7 @@ class Augmented(Event):
     state: int  # a checksum of the generators that drew, from before they did
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class FolderMade(Event):
     """The process has made a folder, or has asked for one that was there."""
 
@@ -124,7 +124,7 @@ class TrainingBatch(NamedTuple):
     loss: float | None  # None if it is made up
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TrainingInputs(Revised):
     """The first batches on which a rank trained one model."""
 
@@ -136,7 +136,7 @@ class TrainingInputs(Revised):
     random: bool = False  # the rank has drawn random numbers on a GPU
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TrainedAlone(Revised):
     """A process that a launcher started as one of several ranks has updated a model without a process group."""
 
@@ -155,7 +155,7 @@ class Weight(NamedTuple):
     group: tuple[int, ...]  # the ranks among which DDP keeps it equal; empty outside DDP
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Weights(Event):
     """The checksums of a rank's weights just before an optimizer step."""
 
@@ -171,7 +171,7 @@ class Weights(Event):
     sync_set: Site | None = None  # the program's own assignment to DDP's require_backward_grad_sync
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Exchanged(Event):
     """The program's own collectives have carried what could be weights, gradients or a model's activations."""
 
@@ -187,7 +187,7 @@ class WhyUntrained(Enum):
     OMITTED = auto()  # the optimizer was not given it
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Untrained(Revised):
     """A parameter that gets gradients and never changes."""
 
@@ -200,7 +200,7 @@ class Untrained(Revised):
     withdrawn: bool = False  # it has since been updated, frozen or given to an optimizer
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SteppedInVain(Revised):
     """No parameter of any optimizer has had a gradient at a step, although backward ran."""
 
@@ -211,7 +211,7 @@ class SteppedInVain(Revised):
     withdrawn: bool = False  # a later step had gradients
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ShardsClipped(Event):
     """Gradients were clipped by the norm of this rank's shards alone."""
 
@@ -219,7 +219,7 @@ class ShardsClipped(Event):
     sharded: Site | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class PartitionUsed(Event):
     """The program computed with, or saved, the empty tensor that ZeRO-3 leaves for a weight."""
 
@@ -227,14 +227,14 @@ class PartitionUsed(Event):
     is_saved: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class PartitionLoaded(Event):
     """Transformers loads a model whose weights zero.Init partitions, and does not know that."""
 
     site: Site
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class KeysSkipped(Revised):
     """load_state_dict(strict=False) left out weights whose keys differ from the model's only by `module.`."""
 
@@ -246,7 +246,7 @@ class KeysSkipped(Revised):
     withdrawn: bool = False  # a later call loaded those weights
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Summands(Revised):
     """What a rank gave to the first few all_reduce calls of one line, if each was only a few numbers."""
 
@@ -255,7 +255,7 @@ class Summands(Revised):
     calls: list[list[float]]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Schedule(Revised):
     made: Site | None
     stepped: Site | None
@@ -266,7 +266,7 @@ class Schedule(Revised):
     zero_since: int | None = None  # the scheduler's step from which the rate has been 0 or less
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RepeatsCounted(Event):
     loader: Site | None
     number: int  # the number of the pass
@@ -277,7 +277,7 @@ class RepeatsCounted(Event):
     certain: bool  # if False, the samples left torch, and the program may have dropped the repeats since
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Reported(Event):
     """A rank printed or logged a number after an evaluation."""
 
@@ -293,7 +293,7 @@ class Reported(Event):
     logged_as: str = ""  # its name, if a framework got it and keeps only rank 0's value
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ShareWritten(Event):
     """After an evaluation, a rank wrote a file with one line for each of its own samples."""
 
@@ -303,7 +303,7 @@ class ShareWritten(Event):
     number: int  # the number of the pass
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class MeanCombined(Event):
     """This rank put a mean into a collective."""
 
@@ -313,7 +313,7 @@ class MeanCombined(Event):
     summed: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ScoredAcross(Event):
     site: Site | None
     gathered: Site | None
@@ -321,7 +321,7 @@ class ScoredAcross(Event):
     rows: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ScoredOutOfOrder(Event):
     """Outputs in the order of a gather were scored against labels in the order of the dataset."""
 
@@ -330,7 +330,7 @@ class ScoredOutOfOrder(Event):
     sampler_made: Site | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TargetsOfOtherRank(Event):
     """A loss over similarities to gathered features has targets that all point at another rank's features."""
 
@@ -339,7 +339,7 @@ class TargetsOfOtherRank(Event):
     own_start: int  # the column at which this rank's own features start
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ParallelResult(Event):
     """A comparison of DataParallel's result with the unwrapped model's, on the same batch."""
 
@@ -353,7 +353,7 @@ class ParallelResult(Event):
     scalar: bool = False
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ParallelShape(Event):
     """The program has used an output of DataParallel whose shape is not that of the unwrapped model's."""
 
@@ -368,7 +368,7 @@ class ParallelShape(Event):
     paired: bool = False  # that function also got another output of the same call
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SetOnReplica(Event):
     """A DataParallel replica has replaced an attribute that it had from the original."""
 
@@ -377,7 +377,7 @@ class SetOnReplica(Event):
     called: Site | None  # the line that called the wrapper
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Wrote(Revised):
     path: str
     site: Site | None
@@ -388,7 +388,7 @@ class Wrote(Revised):
     size: int | None = None  # when the program ended; None if the file was gone or the program was killed
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class GpuUse(Revised):
     """The GPUs that a rank used, by physical index."""
 
@@ -400,14 +400,14 @@ class GpuUse(Revised):
     models_on: set[int] = field(default_factory=set)  # the GPUs on which it called a model
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ModelsKept(Event):
     site: Site | None
     models: int
     bytes: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LateVisibleDevices(Revised):
     set_at: Site | None
     started: Site | None
@@ -421,7 +421,7 @@ class Work(Enum):
     EVALUATION = auto()
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Printed(Event):
     """A line of output that has numbers in it, for `compare`."""
 
@@ -434,7 +434,7 @@ class Printed(Event):
     half_precision: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Stepped(Event):
     """One optimizer step, for `compare`."""
 

@@ -91,7 +91,7 @@ class Mark(NamedTuple):
     in_forward: bool = False  # a module's call made it
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Traced(Event):
     """What a process has run since its last such event. Lists go on, and the entries of a dict replace earlier ones."""
 

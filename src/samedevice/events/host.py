@@ -16,7 +16,7 @@ class Bound(Enum):
     SETTING = auto()  # --host-memory
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class HostMemoryShort(Event):
     """The supervisor has stopped the job. The sizes are in bytes."""
 

@@ -3,21 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import NamedTuple
 
 from samedevice.events.crash import ProcessFacts
 from samedevice.events.sites import Site
-
-
-class Step(Enum):
-    """A call that sets up the devices or the ranks."""
-
-    GROUP_MADE = auto()  # the default process group
-    GROUP_DESTROYED = auto()
-    ACCELERATOR = auto()
-    TRAINING_ARGUMENTS = auto()
-    LIGHTNING = auto()  # a Trainer or a Fabric was made
+from samedevice.events.terms import Step
 
 
 class SplitModule(NamedTuple):

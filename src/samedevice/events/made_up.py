@@ -20,7 +20,7 @@ class Question(Enum):
     PARALLEL_RESULT = "DataParallel's result equals the bare model's"
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Unanswered(Event):
     """An observer met made-up values where it needs real ones."""
 
@@ -35,7 +35,7 @@ class Use(Enum):
     SHAPE = auto()  # as the result of nonzero has one
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class MadeUpRead(Event):
     """Made-up values have reached Python. Only the first few reads at each place are sent."""
 

@@ -8,7 +8,7 @@ from samedevice.events.records import Event
 from samedevice.events.sites import Site
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ProcessBegan(Event):
     command: tuple[str, ...]  # without the interpreter
     parent: int
@@ -16,26 +16,26 @@ class ProcessBegan(Event):
     is_worker: bool  # it was forked, or started by multiprocessing, so its command does not say what it does
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TorchRequested(Event):
     """The import of torch has begun. It takes seconds, and a process may be killed in that time."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SignedOff(Event):
     """The process has sent all its evidence, and is about to end."""
 
     status: int | None  # None if it saw nothing that sets one; `raise SystemExit(1)` cannot be seen from inside
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Working(Event):
     """A worker of multiprocessing has taken up work, or is waiting for more."""
 
     is_busy: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Ended(Event):
     """The job has sent one of its processes a signal to end it."""
 
@@ -43,7 +43,7 @@ class Ended(Event):
     awaited: str = ""  # the user's function that the process was started to run
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CommandFailed(Event):
     """A command that the job started has ended with a failure status."""
 
@@ -55,12 +55,12 @@ class CommandFailed(Event):
     silenced: bool = False  # its error output was thrown away, as a probe's is
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class EventsLost(Event):
     """The process could not write to its log."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Unattached(Event):
     """The supervisor has seen a Python process in the job. If it sends no event, it has no virtual GPUs."""
 
@@ -68,7 +68,7 @@ class Unattached(Event):
     has_torch: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LeftRunning(Event):
     """The supervisor ended this process, which outlived the command."""
 

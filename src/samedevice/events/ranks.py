@@ -39,7 +39,7 @@ class Collective:
     disputed: bool = False  # every member has enqueued it, and their signatures differ
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Joining(Event):
     """The process waits in init_process_group for the other ranks, until it sends Resumed."""
 
@@ -48,12 +48,12 @@ class Joining(Event):
     world_size: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RankJoined(Event):
     """The process has a process group."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SubgroupUsed(Event):
     """The first collective of a group that has only some of the ranks."""
 
@@ -62,7 +62,7 @@ class SubgroupUsed(Event):
     site: Site | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RankLeft(Event):
     site: Site | None
     enqueued: dict[Queue, int]
@@ -70,7 +70,7 @@ class RankLeft(Event):
     history: list[Collective] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Blocked(Event):
     """A rank is waiting, and stays so until it sends Resumed."""
 
@@ -84,7 +84,7 @@ class Blocked(Event):
     held: list[tuple[Collective, Collective]] = field(default_factory=list)  # each first waits for the second to end
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class MessagesCrossed(Event):
     """Two ranks each sent to the other before they received, without a batch. Both sends fitted NCCL's buffer."""
 
@@ -92,7 +92,7 @@ class MessagesCrossed(Event):
     receive: Collective
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class WaitedPastTimeout(Event):
     """A rank has waited in a collective for longer than its group's timeout."""
 
@@ -100,12 +100,12 @@ class WaitedPastTimeout(Event):
     timeout: float  # in seconds
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Resumed(Event):
     """The rank's last Blocked or Joining event no longer holds."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Deadlocked(Event):
     """A watcher inside the program found a deadlock, and has ended the ranks."""
 

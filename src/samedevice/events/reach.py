@@ -8,7 +8,7 @@ from samedevice.events.records import Event
 from samedevice.events.sites import Site
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Reached(Event):
     """The lines that a process has run since its last such event."""
 

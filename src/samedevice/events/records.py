@@ -2,64 +2,73 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from typing import NamedTuple
 
 from samedevice.events.sites import Site
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Event:
+    """Its subclasses share its __eq__ and __repr__, since compiling their own would slow every process's start."""
+
     pid: int = field(default=0, kw_only=True)
     time: float = field(default=0.0, kw_only=True)
     rank: int | None = field(default=None, kw_only=True)
     job: int = field(default=0, kw_only=True)  # the process id of rank 0, in a group of several ranks
     node: int = field(default=0, kw_only=True)
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
 
-@dataclass
+    def __repr__(self) -> str:
+        values = (f"{entry.name}={getattr(self, entry.name)!r}" for entry in fields(self))
+        return f"{type(self).__name__}({', '.join(values)})"
+
+
+@dataclass(eq=False, repr=False)
 class Attached(Event):
     """A Python process of the job has started."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TorchLoaded(Event):
     version: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CannotEmulate(Event):
     reason: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class PartFailed(Event):
     """A patch does not fit the installed version, or a listener raised. The run cannot be called clean."""
 
     reason: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Caution(Event):
     """A warning about samedevice that does not change the verdict."""
 
     what: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Unchecked(Event):
     what: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Debug(Event):
     """A line for --debug."""
 
     text: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class WriteRefused(Event):
     """The program tried to change a tracker or the hub. It may have caught our exception."""
 
@@ -69,7 +78,7 @@ class WriteRefused(Event):
     by_command: bool  # the process is the library's own command, such as `wandb sync`
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StandIn(Event):
     """A tracker's library does not act as it would in a real run."""
 
@@ -140,7 +149,7 @@ class Phase(Enum):
     LOADING = "loading"
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Usage(Event):
     """A process's totals so far, by physical GPU. Each such event replaces the one before."""
 

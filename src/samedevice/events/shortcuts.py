@@ -16,7 +16,7 @@ class Shortened(Enum):
     SETTING = auto()  # an interval or a limit of a framework
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Shortcut(Event):
     """--quick left something out."""
 
@@ -26,7 +26,7 @@ class Shortcut(Event):
     length: int | None = None  # the full length of a loader whose len() a framework was given shorter
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TimeSaved(Event):
     """An estimate of how much longer the job would have taken without one use of a shortcut."""
 
@@ -36,7 +36,7 @@ class TimeSaved(Event):
     seconds_in_full: float  # if they go too
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Missed(Event):
     """--quick skipped something that the real job reaches."""
 
@@ -45,6 +45,6 @@ class Missed(Event):
     is_vital: bool  # the run cannot be clean without it
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StepAwaited(Event):
     """--quick skipped iterations of training before an optimizer had taken its first step."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 from pathlib import Path
@@ -91,9 +90,7 @@ def _default_to(method: str, context: Any) -> None:
 def _emulate(torch: Any, gpus: int, card: Card) -> None:
     if reason := versions.refusal(torch.__version__):
         _give_up(reason)
-    was_collecting = gc.isenabled()
     try:
-        gc.disable()  # our imports would set off a collection over all of torch's objects
         from samedevice.job import emulator
         from samedevice.job.gpus.cuda import driver
 
@@ -101,9 +98,6 @@ def _emulate(torch: Any, gpus: int, card: Card) -> None:
         emulator.install(gpus, card)
     except patching.INCOMPATIBILITIES as error:
         _give_up(f"torch {torch.__version__} is not supported: its internals are not as samedevice expects ({error}).")
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _give_up(reason: str) -> None:

@@ -11,8 +11,9 @@ from samedevice.job.state import job
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from samedevice.events.crash import Crash, Unsupported
+    from samedevice.events.crash import Crash
     from samedevice.events.refusals import Refusal
+    from samedevice.events.terms import Unsupported
     from samedevice.job.observers.wrappers import WrapperCall
 
 E = TypeVar("E", bound=BaseException)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import sys
 
-from samedevice.events.crash import Crash, Unsupported
+from samedevice.events.crash import Crash
+from samedevice.events.terms import Unsupported
 from samedevice.job import library
 from samedevice.job.errors import causes_of, notes_on
 from samedevice.job.frames import LIBRARY, OURS, USER, Trace, author, function_name, site_of

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -89,6 +90,18 @@ class _NotifyingLoader:
         module.__loader__ = module.__spec__.loader = self._loader
         for step in self._watcher.before.pop(self._name, []):
             attempt(self._name, step)
-        self._loader.exec_module(module)
-        for callback in self._watcher.after.pop(self._name, []):
-            attempt(self._name, functools.partial(callback, module))
+        with _no_full_collections() if self._name == "torch" else contextlib.nullcontext():
+            self._loader.exec_module(module)
+            for callback in self._watcher.after.pop(self._name, []):
+                attempt(self._name, functools.partial(callback, module))
+
+
+@contextlib.contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """Nearly all that torch and the emulator make on import stays alive, so going over it again would be wasted."""
+    before = gc.get_threshold()
+    gc.set_threshold(*before[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -24,7 +24,7 @@ from samedevice.job.optional_imports import must_succeed
 from samedevice.job.state import job
 
 if TYPE_CHECKING:
-    from samedevice.events.crash import Unsupported
+    from samedevice.events.terms import Unsupported
     from samedevice.job.outside.service import Service
     from samedevice.job.writers import Writer
 

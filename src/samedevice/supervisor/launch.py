@@ -8,37 +8,23 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samedevice import environment, system
-from samedevice.events import log
-from samedevice.events.cluster import GpusProvided, ScriptStarted
-from samedevice.events.host import HostMemoryShort
-from samedevice.events.job import Job, Stop
-from samedevice.events.processes import ProcessBegan
-from samedevice.events.records import Usage
 from samedevice.files import hollow
 from samedevice.job import library
 from samedevice.supervisor import cluster, processes, shell
-from samedevice.supervisor.census import Census
 from samedevice.supervisor.command import UsageError
-from samedevice.supervisor.deadlock import DeadlockWatch
 from samedevice.supervisor.files import home
 from samedevice.supervisor.files.protection import Protection
-from samedevice.supervisor.host_memory.watch import HostWatch
-from samedevice.supervisor.progress import Progress
-from samedevice.supervisor.rendezvous import RendezvousWatch
 from samedevice.supervisor.settings import Settings
 
 if TYPE_CHECKING:
+    from samedevice.events.job import Job
     from samedevice.report.model import Files
-
-_POLL_S = 0.1
-_GRACE_S = 2.0  # the time that the program gets to handle Ctrl-C itself
 
 
 def _variables(settings: Settings, folder: Path, protection: Protection | None, seed: int | None) -> dict[str, str]:
@@ -102,57 +88,6 @@ def protecting(settings: Settings, files: list[Files]) -> Iterator[Protection | 
             hollow.delete_among(Path(outcome.folder).rglob("*"))
 
 
-def _supervise(
-    child: subprocess.Popen[bytes],
-    job: Job,
-    reader: log.Reader,
-    signals: list[int],
-    deadline: float,
-    protection: Protection | None,
-    is_measured: Callable[[Job], bool] | None,
-    shortages: list[HostMemoryShort],
-) -> None:
-    deadlocks, progress, census = DeadlockWatch(processes.is_running), Progress(), Census(reader.folder)
-    rendezvous = RendezvousWatch(reader.folder)
-    waiter = threading.Thread(target=child.wait, daemon=True)  # a wait with a timeout would notice the end late
-    waiter.start()
-    while True:
-        waiter.join(_POLL_S)
-        news = reader.new_events()
-        job.events += news + census.update(news)
-        progress.update(job)
-        if protection:
-            protection.beat()
-        if signals:
-            waiter.join(_GRACE_S)
-            job.stopped = Stop.INTERRUPT
-        elif shortages:
-            job.stopped = Stop.HOST_MEMORY
-            job.events.append(shortages[0])
-        elif child.returncode is not None and (child.returncode or not census.waits_for_background(job)):
-            job.exit_code = child.returncode
-            return
-        elif stuck := deadlocks.update(news):
-            job.stopped, job.deadlock, job.vanished = Stop.DEADLOCK, stuck, deadlocks.vanished
-        elif rendezvous.is_stuck(news):
-            job.stopped = Stop.RENDEZVOUS
-        elif news and is_measured and is_measured(job):
-            job.stopped = Stop.MEASURED
-        elif time.monotonic() > deadline:
-            job.stopped = Stop.TIMEOUT
-        elif child.returncode is not None:
-            time.sleep(_POLL_S)
-        if job.stopped:
-            return
-
-
-def _gpus_in_the_end(job: Job) -> int:
-    """A script may also use GPUs outside its SLURM jobs."""
-    provided = [event.count for event in job.all(GpusProvided)]
-    used = [gpu + 1 for usage in job.all(Usage) for gpu in usage.peak_bytes]
-    return max(provided + used) if provided else job.gpus
-
-
 @contextlib.contextmanager
 def rehearsal(
     command: list[str],
@@ -169,11 +104,9 @@ def rehearsal(
     With a seed, the job is traced for compare. A hidden job gets no input, and its output is dropped.
     The job is ended early once `is_measured` holds for it.
     """
-    job = Job(settings.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"), settings.quick, settings.memory, time.time())
-    job.shapes_only, started = settings.shapes_only, time.monotonic()
+    started, clock = time.time(), time.monotonic()
     with tempfile.TemporaryDirectory(prefix="samedevice-") as name:
         folder = Path(name)
-        reader = log.Reader(folder)
         if protection:
             protection.watch(folder)
         try:
@@ -182,21 +115,19 @@ def rehearsal(
             child = subprocess.Popen(command, env=chosen, stdin=stream, stdout=stream, stderr=stream, close_fds=False)
         except OSError as error:
             raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
-        shortages: list[HostMemoryShort] = []
-        watch = HostWatch(lambda: processes.belonging_to(folder), settings.host_memory, shortages.append)
+        job = None
         try:
-            yield job
-            deadline = started + (settings.timeout or float("inf"))
-            _supervise(child, job, reader, signals, deadline, protection, is_measured, shortages)
+            # This is imported while the job starts, so that it adds nothing to the total time.
+            from samedevice.supervisor.following import Follower
+
+            with contextlib.closing(Follower(child, folder, settings, started)) as follower:
+                yield (job := follower.job)
+                follower.follow(signals, clock + (settings.timeout or float("inf")), protection, is_measured)
         finally:
-            watch.close()
-            processes.end_all(folder, gently=job.stopped is not Stop.DEADLOCK)
+            processes.end_all(folder, gently=not (job and job.deadlock))
             child.wait()
-        job.events = sorted([*job.events, *reader.new_events(), *shell.events(folder)], key=lambda event: event.time)
-        for script in dict.fromkeys([tuple(command), *(event.command for event in job.all(ScriptStarted))]):
-            job.events += shell.read_script(script, job.all(ProcessBegan))
-    job.gpus = _gpus_in_the_end(job)
-    job.seconds = time.monotonic() - started
+        follower.gather_the_rest(command)
+    job.seconds = time.monotonic() - clock
     if settings.debug:
         from samedevice.supervisor import debugging
 

@@ -1,4 +1,4 @@
-"""Reads the events of an open GpuSession and ends deadlocked ranks, as launch.py does for `samedevice run`."""
+"""Reads the events of an open GpuSession and ends deadlocked ranks, as following.py does for `samedevice run`."""
 
 from __future__ import annotations
 

@@ -12,11 +12,6 @@ from samedevice import catalogue
 from samedevice.cards import CARDS, MAX_GPUS
 from samedevice.supervisor.command import UsageError
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -90,6 +85,10 @@ def _from_project(start: Path) -> dict[str, Any]:
     file = next((path for folder in (start, *start.parents) if (path := folder / "pyproject.toml").is_file()), None)
     if file is None:
         return {}
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
     try:
         data = file.read_bytes()
         text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace")

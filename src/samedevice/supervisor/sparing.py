@@ -7,10 +7,10 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from samedevice import environment
-from samedevice.events.job import Job
 from samedevice.events.shortcuts import Shortened, TimeSaved
 
 if TYPE_CHECKING:
+    from samedevice.events.job import Job
     from samedevice.report.model import Report
 
 _BUDGET_S = 60.0

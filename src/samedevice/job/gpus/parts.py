@@ -18,7 +18,7 @@ from samedevice.job.gpus.cuda import (
     streams,
     unsupported,
 )
-from samedevice.job.gpus.dispatch import choice, common_calls, compilers, custom_ops, mode, threads
+from samedevice.job.gpus.dispatch import choice, common_calls, compilers, custom_ops, mode, optimizer_loops, threads
 from samedevice.job.gpus.dispatch.handlers import Handlers
 from samedevice.job.gpus.kernels import batch_norm, cuda_only, determinism, rnn, splitting, sync_batch_norm  # noqa: F401 (they register ops)
 from samedevice.job.gpus.kernels.attention import choice as attention
@@ -41,6 +41,7 @@ from samedevice.job.state import job
 
 _CUDA = (runtime, cudart, settings, statistics, allocation, streams, generators, comm, local_nccl, profiler)
 _KERNELS = (rnn, batch_norm, cuda_only, attention)
+_DISPATCH = (compilers, custom_ops, common_calls, optimizer_loops)
 _TENSORS = (storage, sharing, properties, grouping, moves, host_arguments, factories, default_device, legacy_types)
 
 
@@ -58,7 +59,7 @@ def install(exact_memory: bool, shapes_only: bool) -> None:
         from samedevice.job.gpus.hollow import parts as hollow
 
         hollow.choose_backend()
-    for part in (labels, *_CUDA, unsupported, *_KERNELS, *_TENSORS, autograd, compilers, custom_ops, common_calls):
+    for part in (labels, *_CUDA, unsupported, *_KERNELS, *_TENSORS, autograd, *_DISPATCH):
         attempt(part.__name__, part.install)
     if torch.distributed.is_available():
         attempt(f"{__package__}.nccl", _install_nccl)

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from samedevice.events.libraries import Step
 from samedevice.events.shortcuts import Shortened
 from samedevice.events.sites import Site
+from samedevice.events.terms import Step
 from samedevice.job import activity, printing, signals
 from samedevice.job.frames import user_site
 from samedevice.job.hooks import after, listen

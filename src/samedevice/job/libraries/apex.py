@@ -1,6 +1,6 @@
 """Apex needs a physical GPU."""
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.library import Library
 
 LIBRARY = Library(unsupported=Unsupported("Apex", "rehearse with torch.autocast and torch.optim"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.hooks import around, listen
 from samedevice.job.imports import after_import
 from samedevice.job.library import Library

@@ -1,6 +1,6 @@
 """CuPy needs a physical GPU."""
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.library import Library
 
 LIBRARY = Library(unsupported=Unsupported("CuPy", "rehearse with NumPy"))

@@ -1,6 +1,6 @@
 """Liger's kernels are written in Triton, and run in its interpreter."""
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.library import Library
 
 LIBRARY = Library(

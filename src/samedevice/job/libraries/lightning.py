@@ -8,7 +8,7 @@ import re
 import weakref
 from typing import Any
 
-from samedevice.events.libraries import Step
+from samedevice.events.terms import Step
 from samedevice.job import gpu_count, printing, signals
 from samedevice.job.activity import Activity
 from samedevice.job.frames import user_site

@@ -1,6 +1,6 @@
 """Transformer Engine needs a physical GPU."""
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.library import Library
 
 LIBRARY = Library(unsupported=Unsupported("Transformer Engine", "rehearse without fp8"))

@@ -7,8 +7,8 @@ import sys
 import weakref
 from typing import Any
 
-from samedevice.events.libraries import Step
 from samedevice.events.shortcuts import Shortened
+from samedevice.events.terms import Step
 from samedevice.job import library, printing
 from samedevice.job.frames import user_site
 from samedevice.job.hooks import around, listen

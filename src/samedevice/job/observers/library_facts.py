@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from samedevice.events.crash import Crash
-from samedevice.events.libraries import LibraryFacts, Step
+from samedevice.events.libraries import LibraryFacts
 from samedevice.events.sites import Site
+from samedevice.events.terms import Step
 from samedevice.job.frames import LIBRARY, USER, Author, Trace, author, function_name, user_site
 from samedevice.job.gpus.compat import modes_off
 from samedevice.job.hooks import after

@@ -7,7 +7,7 @@ from samedevice.detection.crashes import fails
 from samedevice.detection.libraries import LibraryError, facts
 from samedevice.detection.rule import Rule
 from samedevice.events.crash import Crash
-from samedevice.events.libraries import Step
+from samedevice.events.terms import Step
 from samedevice.report.model import Finding
 
 rule = Rule(

@@ -6,7 +6,7 @@ from samedevice.detection.libraries import LibraryError, facts
 from samedevice.detection.logs import LoggedError
 from samedevice.detection.rule import Rule
 from samedevice.events.crash import Crash
-from samedevice.events.libraries import Step
+from samedevice.events.terms import Step
 from samedevice.report.model import Finding
 from samedevice.source.flow.events import Called, SourceCall
 from samedevice.source.flow.facts import ProcessFact

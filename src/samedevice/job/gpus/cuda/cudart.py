@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.errors import stop_at
 from samedevice.job.gpus.compat import C, cuda
 from samedevice.job.gpus.memory.statistics import free_and_total

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.errors import stop_at
 from samedevice.job.gpus.compat import C, cuda
 from samedevice.job.gpus.dispatch.handlers import Function

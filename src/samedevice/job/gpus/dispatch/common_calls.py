@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, float32
 from torch.nn import Parameter, functional
 
@@ -14,13 +13,11 @@ from samedevice.job.gpus.compat import C, cuda, unwrapped
 from samedevice.job.gpus.dispatch import gpu_call
 from samedevice.job.gpus.dispatch.general import run_op
 from samedevice.job.gpus.dispatch.handlers import Args, Function, Handler, Kwargs, handle
-from samedevice.job.gpus.dispatch.mode import without_mode
 from samedevice.job.gpus.dispatch.python_functions import step_into
 from samedevice.job.gpus.machine import HOST
 from samedevice.job.gpus.memory.allocator import Block
 from samedevice.job.gpus.tensors import options
 from samedevice.job.gpus.tensors.labels import NO_TENSORS, Label, label_new
-from samedevice.job.hooks import around
 from samedevice.job.state import job
 
 _any_autocast, _deterministic = C._is_any_autocast_enabled, C._get_deterministic_algorithms
@@ -117,11 +114,6 @@ def _dropout(otherwise: Handler, func: Function, args: Args, kwargs: Kwargs) -> 
     return otherwise(func, args, kwargs)
 
 
-def _zero_grad(original: Function, optimizer: Any, set_to_none: bool = True) -> Any:
-    """Dropping a gradient involves no device."""
-    return without_mode(original, optimizer, True) if set_to_none else original(optimizer, set_to_none)
-
-
 def _body_of(func: Any) -> Handler:
     return step_into(func) or run_op
 
@@ -132,4 +124,3 @@ def install() -> None:
     handle(_attention, functional.scaled_dot_product_attention)
     for func in _THIN_FUNCTIONS:
         handle(functools.partial(run_usual_op, otherwise=_body_of(func)), func)
-    around(torch.optim.Optimizer, "zero_grad")(_zero_grad)

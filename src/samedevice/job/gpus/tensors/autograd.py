@@ -68,7 +68,15 @@ def _on_device(label: Label | None, call: Function, *args: Any, **kwargs: Any) -
 
 
 def _get_grad(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    tensor, gradient = args[0], func(*args)
+    return _labelled(args[0], func(*args))
+
+
+def labelled_gradient(tensor: Tensor) -> Any:
+    """Do what reading `.grad` does under the mode, for a caller that has the modes off."""
+    return _labelled(tensor, tensor.grad)
+
+
+def _labelled(tensor: Tensor, gradient: Tensor | None) -> Any:
     if gradient is None or (label := label_of(tensor)) is None:
         return gradient
     slot = slot_of(gradient)

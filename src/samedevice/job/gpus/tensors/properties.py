@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedevice.events.crash import Unsupported
 from samedevice.events.refusals import CpuArgumentOnGpu, GpuTensorPinned, GpuTensorToNumpy
 from samedevice.events.sites import Arrival
+from samedevice.events.terms import Unsupported
 from samedevice.job.errors import not_emulated, refused
 from samedevice.job.gpus import machine
 from samedevice.job.gpus.compat import C, TensorClass

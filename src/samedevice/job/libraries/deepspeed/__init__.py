@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.errors import stop_at
 from samedevice.job.hooks import after, around
 from samedevice.job.imports import after_import

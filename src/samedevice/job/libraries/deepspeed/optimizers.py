@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.errors import stop_at
 from samedevice.job.gpus.stand_ins.launches import kernel, require_one_gpu
 from samedevice.job.state import job

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from samedevice import versions
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.errors import stop_at
 from samedevice.job.imports import after_import
 from samedevice.job.library import Library, Substitute

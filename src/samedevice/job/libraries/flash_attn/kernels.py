@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.errors import stop_at
 from samedevice.job.gpus.stand_ins.attention import Attention
 from samedevice.job.gpus.stand_ins.launches import draw_seed, kernel

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from samedevice import environment
 from samedevice.cards import CUDA_VERSION
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job import sensors
 from samedevice.job.errors import notes_on
 from samedevice.job.frames import user_site

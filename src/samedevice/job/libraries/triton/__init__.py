@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.errors import stop_at
 from samedevice.job.hooks import around
 from samedevice.job.imports import after_import

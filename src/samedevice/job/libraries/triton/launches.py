@@ -9,8 +9,8 @@ import numpy as np
 import triton.language as tl
 from torch import Tensor
 
-from samedevice.events.crash import Unsupported
 from samedevice.events.refusals import DeviceMismatch, KernelOnOtherGpu
+from samedevice.events.terms import Unsupported
 from samedevice.job.errors import causes_of, not_emulated, refused
 from samedevice.job.gpus import machine
 from samedevice.job.gpus.machine import HOST

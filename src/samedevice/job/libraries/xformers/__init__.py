@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from samedevice.events.crash import Unsupported
+from samedevice.events.terms import Unsupported
 from samedevice.job.hooks import around
 from samedevice.job.imports import after_import
 from samedevice.job.library import Library, Substitute
