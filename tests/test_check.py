@@ -13,6 +13,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from helpers.commands import save
 
 from samedevice import catalogue, rules
 from samedevice.source import findings, fixing
@@ -683,3 +684,27 @@ def test_a_fix_does_not_take_a_sequential_for_its_first_layer(tmp_path):
 def test_a_fix_that_could_train_around_ddp_is_not_safe(tmp_path, use, is_safe):
     files = write(tmp_path, {"a.py": f"{HEAD}m = nn.parallel.DistributedDataParallel(build())\n{use}"})
     assert [fix.safe for _, fix in findings.check(files).findings] == [is_safe]
+
+
+def test_a_collective_of_one_rank_is_found_in_a_class_that_no_script_runs(cli, tmp_path):
+    source = """
+        import lightning, torch
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(2, 2)
+
+            def training_step(self, batch, index):
+                loss = self.layer(batch).sum()
+                if self.global_rank == 0:
+                    reduce(loss)
+                return loss
+
+        def reduce(loss):
+            torch.distributed.all_reduce(loss)
+    """
+    save(tmp_path / "model.py", source)
+    assert "missing-collective" in cli("check").stdout
+    save(tmp_path / "model.py", source.replace("self.global_rank", "index"))
+    assert cli("check").code == 0

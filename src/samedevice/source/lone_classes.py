@@ -85,4 +85,5 @@ def walk_through(walk: Walk, cls: Class) -> None:
             _walk_model(walk, cls, anything)
         elif "compute_loss" in cls.methods and any(re.fullmatch(r"transformers\..*Trainer", base) for base in bases):
             _walk_trainer(walk, cls, anything)
+        walk.finish()
     walk.undo(0)

@@ -55,18 +55,24 @@ def _crash(crash: Crash) -> Finding | None:
     )
 
 
+class _UseInDataset:
+    at: At | None = None
+    alternatives: object = None
+
+
 @rule.on_source(WalkEvent.DEVICE_USED)
 def _device_used(walk: Walk, at: At, device: Device) -> None:
     if device.gpu and any(getattr(frame.node, "name", "") == "__getitem__" for frame in walk.frames):
-        walk.seen[rule] = [at, walk.context.alternatives]
+        use = walk.notes(_UseInDataset)
+        use.at, use.alternatives = at, walk.context.alternatives
 
 
 @rule.on_source(WalkEvent.ITERATION_STARTED)
 def _iterated(walk: Walk, at: At, loader: Any) -> None:
     has_started = walk.facts.get(ProcessFact.CUDA_STARTED_AT)
     if has_started and loaders.has_workers(loader, "fork") and not walk.uses("set_start_method", "spawn"):
-        walk.seen.pop(rule, None)
+        use = walk.notes(_UseInDataset)
+        use.at = None
         move = loaders.gpu_sample(walk, loader)
-        use, alternatives = walk.seen.get(rule, (None, None))
-        if move := move or (use if alternatives == walk.context.alternatives else None):
+        if move := move or (use.at if use.alternatives == walk.context.alternatives else None):
             rule.report(walk, _MESSAGE, (move, "a worker needs CUDA for this"), (loader.at, _FORKS))

@@ -13,6 +13,7 @@ from samedevice.report.model import Finding
 from samedevice.source.flow.events import Called, SourceCall
 from samedevice.source.flow.facts import ProcessFact
 from samedevice.source.flow.interpreter import Walk
+from samedevice.source.parsing import At
 
 rule = Rule(__name__, advice="call init_process_group only if not torch.distributed.is_initialized()")
 
@@ -57,15 +58,19 @@ def _crash(crash: Crash) -> Finding | None:
     return None
 
 
+class _Accelerator:
+    made_at: At | None = None
+
+
 @rule.on_source(Called("Accelerator"))
 def _accelerator_made(walk: Walk, call: SourceCall) -> None:
     if not walk.context.uncertain:
-        walk.seen[rule] = [call.at]
+        walk.notes(_Accelerator).made_at = call.at
 
 
 @rule.on_source(Called("init_process_group"))
 def _group_started(walk: Walk, call: SourceCall) -> None:
-    first = walk.facts.get(ProcessFact.PROCESS_GROUP_AT) or next(iter(walk.seen.get(rule, ())), None)
+    first = walk.facts.get(ProcessFact.PROCESS_GROUP_AT) or walk.notes(_Accelerator).made_at
     if first and not walk.context.uncertain and not walk.uses("is_initialized", "destroy_process_group"):
         rule.report(
             walk, "the process group is started a second time", (call.at, "fails here"), (first, "first started here")

@@ -19,6 +19,7 @@ from samedevice.source.flow.values import (
     Const,
     is_a,
 )
+from samedevice.source.parsing import At
 
 _REACH = "make every rank reach this call"
 
@@ -76,6 +77,10 @@ def _hang(hang: Hang) -> Finding | None:
     return rule.hang_finding(hang, message, *divergence.causes(hang), advice=hang.advice_for_library)
 
 
+class _Made(dict[str, list[tuple[ast.AST, At | None]]]):
+    """The calls of each collective, with the branch of some ranks in which each stands."""
+
+
 @rule.on_source(Called("all_reduce", "all_gather", "broadcast", "barrier", "all_gather_object"))
 @rule.on_source(Called("gather", "gather_for_metrics", "wait_for_everyone"))
 def _collective(walk: Walk, call: SourceCall) -> None:
@@ -83,7 +88,7 @@ def _collective(walk: Walk, call: SourceCall) -> None:
     branch = walk.context.some_ranks
     if not is_collective or "group" in call.kwargs or len(call.args) > 2:
         return
-    made = walk.seen.setdefault((rule, call.name), [])
+    made = walk.notes(_Made).setdefault(call.name, [])
     made.append((call.at.node, branch))
     if branch is None:
         return

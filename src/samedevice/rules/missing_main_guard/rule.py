@@ -68,9 +68,14 @@ def _spawned(walk: Walk, call: SourceCall) -> None:
         _check(walk, call.at, None)
 
 
+class _Guard:
+    is_asked_for = False  # One guard cures the whole script.
+
+
 def _check(walk: Walk, at: At, loader: At | None) -> None:
-    if (statement := walk.context.on_import) and rule not in walk.seen and not walk.context.muted:
-        walk.seen[rule] = [at]  # One guard cures the whole script.
+    guard = walk.notes(_Guard)
+    if (statement := walk.context.on_import) and not guard.is_asked_for and not walk.context.muted:
+        guard.is_asked_for = True
         message = "each spawned process, as on Windows and macOS, imports the script and starts processes again"
         lines = (at, "starts processes"), (loader, "this loader has workers"), (statement, "runs on import")
         rule.report(

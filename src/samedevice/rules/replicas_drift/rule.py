@@ -134,20 +134,30 @@ def _wrapped(walk: Walk, call: SourceCall) -> None:
         walk.note(layer, {Fact.IN_DDP_AT: call.at})
 
 
+class _CalledWrappers(set[At | None]):
+    """Where each wrapper that the script calls was made."""
+
+
+class _Bypasses(list[tuple[At, At]]):
+    """The calls of a bare model since the last backward, each with the place where the model was wrapped."""
+
+
 @rule.on_source(Called("__call__", "forward"))
 def _model_called(walk: Walk, call: SourceCall) -> None:
     if is_a(call.receiver, InstanceKind.WRAPPER):
-        walk.seen[rule, call.receiver.at] = [call.at]
+        walk.notes(_CalledWrappers).add(call.receiver.at)
     elif type(call.receiver) is Instance and call.receiver[Fact.IN_DDP_AT] and not walk.context.no_grad:
-        walk.seen.setdefault(rule, []).append((call.at, call.receiver[Fact.IN_DDP_AT]))
+        walk.notes(_Bypasses).append((call.at, call.receiver[Fact.IN_DDP_AT]))
 
 
 @rule.on_source(Called("backward"))
 def _backward(walk: Walk, call: SourceCall) -> None:
     def is_never_called(wrapped: At) -> bool:
-        return (rule, wrapped) not in walk.seen and Gap.WRAPPER not in walk.seen and not walk.uses("grad")
+        return wrapped not in walk.notes(_CalledWrappers) and Gap.WRAPPER not in walk.lost and not walk.uses("grad")
 
-    for called, wrapped in walk.seen.pop(rule, [])[:1]:
+    first = walk.notes(_Bypasses)[:1]
+    walk.notes(_Bypasses).clear()
+    for called, wrapped in first:
         rule.report(
             walk,
             "the model is trained without its DistributedDataParallel wrapper, so no gradients are exchanged",

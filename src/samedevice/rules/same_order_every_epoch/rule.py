@@ -17,6 +17,7 @@ from samedevice.source.flow.facts import Fact, InstanceKind, ProcessFact
 from samedevice.source.flow.interpreter import Walk
 from samedevice.source.flow.values import (
     Const,
+    Instance,
     is_a,
 )
 from samedevice.source.parsing import At
@@ -61,10 +62,14 @@ def _iterated(walk: Walk, at: At, loader: Any) -> None:
         walk.write(walk.facts, ProcessFact.LAST_ITERATED, (at, loader, walk.context.loops))
 
 
+class _Samplers(dict[ast.AST, list[Instance]]):
+    """The samplers that each call of set_epoch was seen to reach."""
+
+
 @rule.on_source(Called("set_epoch"))
 def _epoch_set(walk: Walk, call: SourceCall) -> None:
     if is_a(call.receiver, InstanceKind.SAMPLER):
-        walk.seen.setdefault((rule, call.at.node), []).append(call.receiver)
+        walk.notes(_Samplers).setdefault(call.at.node, []).append(call.receiver)
 
 
 @rule.on_source(Called("backward"))
@@ -80,7 +85,7 @@ def _trained(walk: Walk, call: SourceCall) -> None:
 
     def is_never_set() -> bool:
         calls = walk.project.calls(walk.start, "set_epoch")
-        return all(sampler not in walk.seen.get((rule, node), [sampler]) for node in calls)
+        return all(sampler not in walk.notes(_Samplers).get(node, [sampler]) for node in calls)
 
     counts = getattr(getattr(getattr(loops[-1].node, "iter", None), "func", None), "id", "") == "range"
     counter = getattr(getattr(loops[-1].node, "target", None), "id", "")

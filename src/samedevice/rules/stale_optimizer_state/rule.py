@@ -10,8 +10,10 @@ from samedevice.source.flow.events import Called, SourceCall
 from samedevice.source.flow.facts import Fact, InstanceKind
 from samedevice.source.flow.interpreter import Walk
 from samedevice.source.flow.values import (
+    Instance,
     is_a,
 )
+from samedevice.source.parsing import At
 
 rule = Rule(
     __name__,
@@ -49,17 +51,21 @@ def _crash(crash: Crash) -> Finding | None:
     )
 
 
+class _StateOnCpu(dict[Instance, At | None]):
+    """Where each optimizer got its state, if its model was on the CPU then."""
+
+
 @rule.on_source(Called("load_state_dict", "step"))
 def _state_made(walk: Walk, call: SourceCall) -> None:
     if is_a(call.receiver, InstanceKind.OPTIMIZER) and call.receiver[Fact.HAS_STATE]:
         is_on_cpu = modules.is_all_on_cpu(call.receiver[Fact.MODEL])
         if is_on_cpu or call.name != "step":
-            walk.seen[call.receiver] = [call.at if is_on_cpu else None]
+            walk.notes(_StateOnCpu)[call.receiver] = call.at if is_on_cpu else None
 
 
 @rule.on_source(Called("step"))
 def _stepped(walk: Walk, call: SourceCall) -> None:
-    if is_a(call.receiver, InstanceKind.OPTIMIZER) and (loaded := walk.seen.get(call.receiver, [None])[-1]):
+    if is_a(call.receiver, InstanceKind.OPTIMIZER) and (loaded := walk.notes(_StateOnCpu).get(call.receiver)):
         model = call.receiver[Fact.MODEL]
         if model[Fact.DEVICE] and model[Fact.DEVICE].gpu and not walk.uses("state"):
             message = "the optimizer's state was made while the model was on the CPU, and has stayed there"

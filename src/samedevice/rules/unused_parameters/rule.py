@@ -104,7 +104,7 @@ def _wrapped(walk: Walk, call: SourceCall) -> None:
             if is_layer and sum(value is layer for value in held) == 1 and _is_never_read(walk, module, name, layer):
                 message = f"`{name}` is never used, so DistributedDataParallel waits for its gradients in vain"
                 lines = (layer.at, "made here"), (call.at, "wrapped here")
-                rule.report(walk, message, *lines, provided=lambda: rule in walk.seen)
+                rule.report(walk, message, *lines, provided=lambda: walk.notes(_Training).is_in_loop)
 
 
 def _is_never_read(walk: Walk, module: Any, name: str, layer: Instance) -> bool:
@@ -113,7 +113,11 @@ def _is_never_read(walk: Walk, module: Any, name: str, layer: Instance) -> bool:
     return bool(is_in_own_class and not by_name and not walk.uses(name))
 
 
+class _Training:
+    is_in_loop = False  # The error comes in the second iteration.
+
+
 @rule.on_source(Called("backward"))
 def _backward(walk: Walk, call: SourceCall) -> None:
-    if walk.context.loops:  # The error comes in the second iteration.
-        walk.seen[rule] = [call.at]
+    if walk.context.loops:
+        walk.notes(_Training).is_in_loop = True

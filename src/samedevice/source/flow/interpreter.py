@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from samedevice.source.flow.events import Listeners, SourceCall, WalkEvent
 from samedevice.source.flow.facts import Fact, ProcessFact
@@ -18,6 +18,7 @@ MAX_STEPS = 50_000
 MAX_STEPS_OF_A_FILE = 400_000
 # Where one branch of an `if` has one of these and the other does the same work without it, the condition is a guard.
 _CURES = frozenset({"module", "unwrap_model", "cpu", "cuda", "to", "mean", "sum", "device=", "map_location="})
+T = TypeVar("T")
 
 
 class Alternative(NamedTuple):
@@ -76,7 +77,8 @@ class Walk:
         self._uses: dict[tuple[str, ...], bool] = {}
         self.choices: list[ast.AST] = []  # The `if`s at which the branch that was not followed is worth a walk too.
         self.other_choice: ast.AST | None = None  # The one at which this walk follows that branch.
-        self.seen: dict[Any, list[Any]] = {}  # The gaps, and what rules have noted, on any path. It is never undone.
+        self.lost: set[Gap] = set()  # What it has lost sight of, on any path.
+        self._notes: dict[type, Any] = {}
         self._pending: list[tuple[Alarm, Callable[[], bool]]] = []
         self.library_calls = 0  # Counts the calls of torch and the other libraries that the handlers know.
         self.trail: list[tuple[dict[Any, Any], Any, Any]] = []  # The table, key and old value of each write.
@@ -212,8 +214,13 @@ class Walk:
         finally:
             taken[self.start.path] = taken.get(self.start.path, 0) + self.steps
 
+    def notes(self, kind: type[T]) -> T:
+        """Return this walk's one instance of a class, in which a rule keeps what it has seen. It is never undone."""
+        notes: T = self._notes.setdefault(kind, kind())
+        return notes
+
     def lose_sight(self, gap: Gap, at: At | None) -> None:
-        self.seen[gap] = [at]
+        self.lost.add(gap)
         if at and self.is_script and not self.context.muted:
             self.project.gaps.append((gap, at))
 

@@ -56,13 +56,17 @@ def clashes(walk: Walk, stray: Tensor, other: Device | None, is_presumed: bool =
     return not is_presumed or how in (Placed.CREATED, Placed.PLAIN_ATTRIBUTE, Placed.UNREGISTERED) or on_gpu(stray)
 
 
+class _Reported(set[object]):
+    """The origins of the tensors that have drawn a finding."""
+
+
 def tell_clash(walk: Walk, clash: Clash) -> None:
     """A tensor that was made on the wrong device is reported at its first use only."""
     origin, alarms = clash.stray.origin, len(walk.project.alarms)
-    if origin not in walk.seen:
+    if origin not in walk.notes(_Reported):
         walk.tell(WalkEvent.DEVICES_CLASHED, clash)
     if origin and origin.how is Placed.CREATED and len(walk.project.alarms) > alarms:
-        walk.seen[origin] = [clash.at]
+        walk.notes(_Reported).add(origin)
 
 
 def _rank_as_lead(pair: tuple[Tensor, Any]) -> tuple[bool, ...]:
