@@ -2,7 +2,7 @@ import contextlib
 import functools
 import os
 import sys
-from pathlib import Path
+import sysconfig
 
 import pytest
 
@@ -11,8 +11,9 @@ pytest.register_assert_rewrite("helpers")
 from helpers import warm as warm_starts  # noqa: E402
 from helpers.commands import call, save  # noqa: E402
 
-BIN = Path(sys.executable).parent
-os.environ["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+os.environ["PATH"] = os.pathsep.join(
+    [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.environ["PATH"]]
+)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 

@@ -19,7 +19,8 @@ def finished_run(state, name, size=1, age_s=0):
     (state / name / "journal").mkdir()
     (state / name / "files/model.pt").write_bytes(bytes(size))
     homes.finish(state / name, prunable=True)
-    os.utime(next((state / name).glob("finished*")), (time.time() - age_s,) * 2)
+    for path in (state / name / "files/model.pt", state / name / "files", *(state / name).glob("finished*")):
+        os.utime(path, (time.time() - age_s,) * 2)
     return state / name
 
 

@@ -275,10 +275,8 @@ def check(
         sys.stdout.buffer.write(diff)
         terminal.show(report, to_stdout=not dry)
     else:
-        click.echo(
-            {"json": json_view.render, "sarif": annotations.sarif, "github": annotations.github}[style](report),
-            nl=False,
-        )
+        render = {"json": json_view.render, "sarif": annotations.sarif, "github": annotations.github}[style]
+        click.echo(render(report).encode(errors="backslashreplace"), nl=False)  # UTF-8, whatever the code page
     if json_file:
         _write("json", json_file, json_view.render(report))
     return _EXIT_CODES[report.verdict]

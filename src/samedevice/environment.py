@@ -52,6 +52,11 @@ def is_stand_in(command: Sequence[str]) -> bool:
     return tuple(command[1:3]) in (("-m", NVIDIA_SMI), ("-m", SLURM))
 
 
+def stand_in(program: str) -> list[str]:
+    """Return the arguments with which Python stands in for a program."""
+    return ["-m", NVIDIA_SMI] if program == "nvidia-smi" else ["-m", SLURM, program]
+
+
 def folder() -> Path:
     return Path(os.environ[FOLDER])
 
@@ -74,10 +79,11 @@ def for_children(folder: Path, gpus: int, card: str) -> dict[str, str]:
     """Return the variables that make a process attach to the run in this folder."""
     programs = tools(folder, "gpu")
     programs.mkdir()
-    system.write_launcher(programs, "nvidia-smi", [sys.executable, "-m", NVIDIA_SMI])
+    system.write_launcher(programs, "nvidia-smi", stand_in("nvidia-smi"))
     return {
         "PATH": os.pathsep.join([str(programs), os.environ.get("PATH", os.defpath)]),
         FOLDER: str(folder),
+        system.PYTHON: sys.executable,
         GPUS: str(gpus),
         GPUS_CHOSEN: "1",
         CARD: card,

@@ -1,4 +1,4 @@
-"""Everything that differs between Windows and the other systems."""
+"""Everything that differs between Linux, macOS and Windows."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ import stat
 import subprocess
 import sys
 import time
+import unicodedata
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -32,7 +33,19 @@ LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)  # the loopback in
 CANNOT_START = (9009,) if WINDOWS else (126, 127)  # a shell's statuses for a command that it cannot find or run
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 # Options for `Popen` that shield the child from Ctrl-C and from signals to our process group.
-DETACHED: dict[str, Any] = {"creationflags": 0x208} if WINDOWS else {"start_new_session": True}
+# On Windows it gets a hidden console. With none at all, the Python that a venv's launcher starts would open a window.
+DETACHED: dict[str, Any] = {"creationflags": 0x8000200} if WINDOWS else {"start_new_session": True}
+# Defaults for the job, without which it would fail here for reasons that have nothing to do with GPUs.
+JOB_VARIABLES = {
+    "darwin": {"OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"},  # Objective-C aborts the fork of a process with threads
+    "win32": {"USE_LIBUV": "0"},  # some builds of torch lack the default store
+}.get(sys.platform, {})
+PYTHON = "SAMEDEVICE_PYTHON"  # cmd reads a batch file in the console's code page, which cannot hold every path
+_CMD_WORDS = """assoc break call cd chdir cls color copy date del dir echo endlocal erase exit for ftype goto if md
+    mkdir mklink move path pause popd prompt pushd rd rem ren rename rmdir set setlocal shift start time title type ver
+    vol"""
+_GPU_DRIVER = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
+_SET_SPARSE = 0x900C4  # FSCTL_SET_SPARSE
 _NO_RESERVE = 0x4000  # MAP_NORESERVE, which `mmap` names from Python 3.13 on
 
 
@@ -50,7 +63,8 @@ def lock_bytes(file: IO[bytes], start: int, length: int, wait: bool) -> bool:
             return True
         except OSError as error:
             # The system counts processes and not threads, so it may see a deadlock where there is none.
-            if error.errno not in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
+            # Wine sets no number.
+            if error.errno not in (0, errno.EACCES, errno.EAGAIN, errno.EDEADLK):
                 raise
             if not wait:
                 return False
@@ -70,7 +84,6 @@ def path_of(descriptor: int) -> str:
     """Return the current path of an open file or folder, or "" if the system cannot tell."""
     try:
         if sys.platform == "win32":
-            import ctypes
             import msvcrt
 
             name = ctypes.create_unicode_buffer(2**15)
@@ -89,22 +102,61 @@ def changed_at(facts: os.stat_result) -> int:
     return max(facts.st_ctime_ns, facts.st_mtime_ns) if WINDOWS else facts.st_ctime_ns
 
 
-def write_launcher(folder: Path, name: str, command: list[str]) -> None:
-    """Make `name` a program in the folder, which runs the command with its own arguments added."""
+def folded(name: str) -> str:
+    """Return what all spellings of a file's name share, where case does not count."""
+    return (unicodedata.normalize("NFC", name) if sys.platform == "darwin" else name).lower()
+
+
+def write_launcher(folder: Path, name: str, arguments: list[str]) -> None:
+    """Make `name` a program in the folder, which runs this Python with these arguments and then its own."""
+    command = shlex.join([Path(sys.executable).as_posix(), *arguments])
+    (folder / name).write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
+    (folder / name).chmod(0o755)
     if WINDOWS:
-        (folder / f"{name}.bat").write_text(f"@{subprocess.list2cmdline(command)} %*\n", encoding="utf-8")
-    else:
-        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n', encoding="utf-8")
-        (folder / name).chmod(0o755)
+        (folder / f"{name}.bat").write_text(f'@"%{PYTHON}%" {subprocess.list2cmdline(arguments)} %*\n', "ascii")
+
+
+def is_cmd_word(word: str) -> bool:
+    """Whether Windows' shell runs this command itself."""
+    return WINDOWS and re.split(r"[.:/\\]", word.lower().lstrip("@"))[0] in _CMD_WORDS.split()
+
+
+def launchers() -> tuple[int, ...]:
+    """Return the processes that stand for this one: its parent has their ids, and ends it by ending them.
+
+    On Windows, a venv's python.exe and a package's command, such as torchrun.exe, start Python as their child.
+    """
+    if not WINDOWS or "--multiprocessing-fork" in sys.orig_argv:  # multiprocessing goes round the launcher
+        return ()
+    count = (sys.prefix != sys.base_prefix) + sys.argv[0].lower().endswith(".exe")
+    if count < 2:
+        return (os.getppid(),) * count
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return os.getppid(), psutil.Process(os.getppid()).ppid()
+    return (os.getppid(),)
+
+
+def has_gpu_driver() -> bool:
+    """Loading the driver does not start it."""
+    try:
+        ctypes.CDLL(_GPU_DRIVER)
+    except OSError:
+        return False
+    return True
 
 
 def map_untouched(size: int) -> tuple[mmap.mmap, int]:
-    """Map zeroed memory that costs nothing until it is written, and return it with its address.
-
-    Windows does count it against its commit limit.
-    """
+    """Map zeroed memory that costs nothing until it is written, and return it with its address."""
     if sys.platform == "win32":
-        mapping = mmap.mmap(-1, size)
+        import msvcrt
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:  # pages without a file would count against the commit limit
+            handle, returned = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), ctypes.c_ulong()
+            ctypes.windll.kernel32.DeviceIoControl(handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(returned), None)
+            mapping = mmap.mmap(file.fileno(), size)
     else:
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | (_NO_RESERVE if sys.platform == "linux" else 0))
     return mapping, ctypes.addressof(ctypes.c_char.from_buffer(mapping))
@@ -155,7 +207,9 @@ def swap_in_use() -> int:
 
 
 def process_group() -> int:
-    return os.getpid() if sys.platform == "win32" else os.getpgrp()
+    if sys.platform == "win32":
+        return os.getpid()
+    return os.getpgrp()
 
 
 def status_of_shell(result: int) -> int:
@@ -163,7 +217,20 @@ def status_of_shell(result: int) -> int:
     return result if WINDOWS else os.waitstatus_to_exitcode(result)
 
 
+def status_of_command(command: str, status: int) -> int:
+    """Given a command line, cmd exits with 1 if it finds no such program, as many programs do when they fail."""
+    if not (WINDOWS and status == 1 and (words := re.findall(r'"([^"]+)"|([^\s"&|<>(]+)', command))):
+        return status
+    import shutil
+
+    program = "".join(words[0])
+    is_known = is_cmd_word(program) or "%" in program or shutil.which(program) or os.path.exists(program)
+    return status if is_known else CANNOT_START[-1]
+
+
 def describe_exit(code: int) -> str:
+    if WINDOWS and 2**31 <= code % 2**32 < 2**32 - 2**16:  # the code of an exception in native code
+        return f"crashed with status 0x{code % 2**32:08X}"
     if code < 0 and not WINDOWS:
         return f"was killed by {signal.Signals(-code).name}"
     return f"exited with status {code}"
@@ -200,9 +267,6 @@ def _detach_from_parent(keep: int) -> None:
 
 def _protect_shared_memory() -> None:
     """Make shared memory read-only, so that a write kills the fork instead of reaching the parent."""
-    import ctypes
-    import mmap
-
     protect = ctypes.CDLL(None).mprotect
     for start, end in re.findall(rb"^(\w+)-(\w+) rw.s ", Path("/proc/self/maps").read_bytes(), re.MULTILINE):
         protect(ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(end, 16) - int(start, 16)), mmap.PROT_READ)

@@ -47,10 +47,11 @@ def call(folder, *words, stdin="", env=None, timeout=300, warm=None):
         input=stdin,
         capture_output=True,
         encoding="utf-8",
+        errors="replace",  # Windows writes to a pipe in its own code page
         timeout=timeout,
     )
     file = folder / "report.json"
-    report = json.loads(file.read_text()) if file.exists() else {}
+    report = json.loads(file.read_bytes()) if file.exists() else {}
     file.unlink(missing_ok=True)
     return Run(done.returncode, done.stdout, done.stderr, report)
 

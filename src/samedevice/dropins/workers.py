@@ -7,60 +7,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-import io
 import multiprocessing
-import pickle
-import sys
-import threading
 import traceback
-from collections import ChainMap
-from multiprocessing import context, reduction, spawn
-from typing import Any, ClassVar
+from multiprocessing import context
+from typing import Any
 
-import cloudpickle
+from samedevice.dropins import shipping
 
 _USERS_CODE = ("dataset", "collate_fn", "init_fn")  # among the arguments of torch's worker loop
 _MAX_DEPTH = 5
-_starting = threading.Lock()
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Extends cloudpickle with multiprocessing's reducers for locks and shared tensors."""
-
-    dispatch_table: ClassVar[Any] = ChainMap(
-        vars(reduction.ForkingPickler)["_extra_reducers"], cloudpickle.Pickler.dispatch_table
-    )
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.main_classes: dict[str, type] = {}
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value.__module__ == "__main__" and value.__qualname__.isidentifier():
-            self.main_classes[value.__qualname__] = value
-        return super().reducer_override(value)
-
-
-def _pack(value: Any) -> bytes:
-    file = io.BytesIO()
-    pickler = _Pickler(file)
-    pickler.dump(value)
-    pickler.dump(dict(pickler.main_classes))
-    return file.getvalue()
-
-
-def _unpack(data: bytes) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(data))
-    value = unpickler.load()
-    # A batch may be an instance of a class from the main script, and pickle looks that class up by name.
-    vars(sys.modules["__main__"]).update(unpickler.load())
-    return value
 
 
 def _culprit(value: Any, path: str, depth: int = 0) -> str | None:
     """Return the name of the innermost part of a value that cannot be pickled, or None if all of it can."""
     try:
-        _pack(value)
+        shipping.pack(value)
     except Exception:
         parts = {f"{path}.{name}": part for name, part in getattr(value, "__dict__", {}).items()}
         if inspect.isfunction(value):
@@ -79,7 +40,7 @@ def _fail(reason: str, worker: int) -> None:
 
 def _work(loop: Any, arguments: dict[str, Any], packed: bytes) -> None:
     try:
-        code = _unpack(packed)
+        code = shipping.unpack(packed)
     except Exception:  # torch reports an error of init_fn in the main process
         code = {"dataset": (), "collate_fn": None, "init_fn": functools.partial(_fail, traceback.format_exc())}
     loop(**arguments, **code)
@@ -93,7 +54,7 @@ class _Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return bytes, (_pack(self._code),)
+            return bytes, (shipping.pack(self._code),)
         except Exception as error:
             paths = (_culprit(part, name.replace("init", "worker_init")) for name, part in self._code.items())
             raise RuntimeError(
@@ -112,15 +73,8 @@ class _Worker(context.SpawnProcess):
         if multiprocessing.current_process().daemon:
             raise RuntimeError("The loader's workers cannot start inside a daemon process: set num_workers=0 there.")
 
-        def without_main(name: str) -> dict[str, Any]:
-            return {key: value for key, value in stock(name).items() if name != self.name or "init_main" not in key}
-
-        with _starting:
-            stock, spawn.get_preparation_data = spawn.get_preparation_data, without_main
-            try:
-                super().start()
-            finally:
-                spawn.get_preparation_data = stock
+        with shipping.without_main(self.name):
+            super().start()
 
 
 class WorkerContext(context.BaseContext):

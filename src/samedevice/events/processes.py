@@ -14,6 +14,11 @@ class ProcessBegan(Event):
     parent: int
     group: int
     is_worker: bool  # it was forked, or started by multiprocessing, so its command does not say what it does
+    launchers: tuple[int, ...] = ()  # the other ids by which its parent may know it
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return self.pid, *self.launchers
 
 
 @dataclass(eq=False, repr=False)

@@ -15,7 +15,7 @@ from samedevice.job.files.guard import Guard, Watcher
 from samedevice.job.files.recorder import Recorder
 from samedevice.job.files.shared import SharedPaths
 from samedevice.job.imports import after_import
-from samedevice.job.processes import children, cluster, own, workers
+from samedevice.job.processes import children, cluster, own, real_gpus, workers
 from samedevice.job.state import job
 
 
@@ -25,6 +25,13 @@ def attach() -> None:
         return
     folder = Path(os.environ[environment.FOLDER])
     job.open(folder, debugging=bool(os.environ.get(environment.DEBUG)))
+    try:
+        _install(folder)
+    except Exception as error:  # Python would print it and go on, with the user's files unprotected
+        _give_up(f"samedevice could not attach to the job ({error!r}); this is our bug, so please report it.")
+
+
+def _install(folder: Path) -> None:
     job.rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
     job.cluster_node = environment.node() if os.environ.get(environment.ALLOCATION) else None
     job.emit(Attached())
@@ -32,10 +39,11 @@ def attach() -> None:
     job.debug(f"attached to {sys.orig_argv}")
     gpus, card = int(os.environ[environment.GPUS]), environment.card()
     environment.drop_decoys()
+    real_gpus.install()
     watch()
     _watch_files(folder)
     if method := os.environ.get(environment.START_METHOD):
-        after_import("multiprocessing.context", lambda context: _default_to(method, context))
+        after_import("multiprocessing", lambda package: _default_to(method, package.context))
     if os.environ.get(environment.EDITS):
         from samedevice.job import sources
 
@@ -81,10 +89,11 @@ def _watch_files(folder: Path) -> None:
 
 def _default_to(method: str, context: Any) -> None:
     """Only the default changes, so the program can still call set_start_method."""
-    if method in context._concrete_contexts:
-        context._default_context._default_context = context._concrete_contexts[method]
-    else:
-        job.unchecked("forked processes, since this system can only spawn them")
+    if method not in context._concrete_contexts:
+        from samedevice.job.processes import forks
+
+        forks.install()
+    context._default_context._default_context = context._concrete_contexts[method]
 
 
 def _emulate(torch: Any, gpus: int, card: Card) -> None:

@@ -60,7 +60,7 @@ def author_of_file(file: str, module: str) -> Author:
     package = module.partition(".")[0]
     generated = file.startswith("<") and (module != "__main__" or "--multiprocessing-fork" in sys.orig_argv)
     installed = file.startswith((_STANDARD_LIBRARY, _DROP_INS)) or not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
-    launcher = os.path.dirname(file) == os.path.dirname(sys.executable)
+    launcher = os.path.dirname(file) == os.path.dirname(sys.executable) or file.endswith(".exe\\__main__.py")
     framework = package == "torch" or package in job.lasting[Frameworks]
     return LIBRARY if generated or installed or launcher or framework else USER
 

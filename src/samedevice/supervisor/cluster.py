@@ -59,7 +59,7 @@ def variables(folder: Path, path: str) -> dict[str, str]:
     for kind, names in (("slurm", environment.SLURM_COMMANDS), ("node", _ON_A_NODE)):
         environment.tools(folder, kind).mkdir()
         for name in names:
-            system.write_launcher(environment.tools(folder, kind), name, _stand_in(name))
+            system.write_launcher(environment.tools(folder, kind), name, environment.stand_in(name))
     # A real command that is reached in another way reads this file, and finds no controller in it.
     configuration = folder / "slurm.conf"
     configuration.write_text("# A rehearsal by samedevice has no cluster.\n")

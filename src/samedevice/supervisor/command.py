@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from samedevice import ipynb
+from samedevice import ipynb, system
 from samedevice.slurm.options import SlurmError
 from samedevice.supervisor import cluster
 
@@ -41,7 +41,7 @@ def resolve(words: Sequence[str]) -> list[str]:
         _check_notebook(program, arguments)
         program, arguments = sys.executable, ["-m", "samedevice.job.cells", program]
     elif program.endswith(".sh") and os.path.isfile(program):
-        runnable = os.access(program, os.X_OK) and Path(program).read_bytes().startswith(b"#!")
+        runnable = not system.WINDOWS and os.access(program, os.X_OK) and Path(program).read_bytes().startswith(b"#!")
         program, arguments = (os.path.abspath(program), arguments) if runnable else ("bash", list(words))
 
     path = shutil.which(program)

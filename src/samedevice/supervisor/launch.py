@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 def _variables(settings: Settings, folder: Path, protection: Protection | None, seed: int | None) -> dict[str, str]:
     for_children = environment.for_children(folder, settings.gpus, settings.card)
     return {
+        **system.JOB_VARIABLES,
         **os.environ,
         **library.default_variables(),
         **library.tracker_variables(folder),
@@ -105,7 +106,7 @@ def rehearsal(
     The job is ended early once `is_measured` holds for it.
     """
     started, clock = time.time(), time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="samedevice-") as name:
+    with tempfile.TemporaryDirectory(prefix="samedevice-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         if protection:
             protection.watch(folder)

@@ -119,6 +119,8 @@ def _is_installed(file: str) -> bool:
 
 
 def _script_without_hooks(command: Sequence[str]) -> Path | None:
+    if command[0].lower().endswith((".bat", ".cmd")):
+        return Path(command[0])
     if re.fullmatch(_OTHER_SHELL, os.path.basename(command[0])):
         return next((Path(word) for word in command[1:] if os.path.isfile(word) and "-c" not in command), None)
     with contextlib.suppress(OSError), open(command[0], encoding="utf-8", errors="replace") as file:
@@ -135,7 +137,8 @@ def read_script(command: Sequence[str], started: list[ProcessBegan]) -> Iterator
     ran = {os.path.basename(word) for process in started for word in process.command}
     for launch in _LAUNCH.finditer(text):
         name = re.escape(launch["launcher"])
-        is_provided = re.search(rf"(command -v|which|type|hash)\s+{name}\b|\b{name}\s*\(\)", text)
+        is_provided: object = re.search(rf"(command -v|which|type|hash)\s+{name}\b|\b{name}\s*\(\)", text)
+        is_provided = is_provided or system.is_cmd_word(launch["launcher"])
         is_missing = not (is_provided or shutil.which(launch["launcher"]) or launch["launcher"] in _KEYWORDS)
         if is_missing and launch["script"] not in ran:
             site = Site(os.path.abspath(script), text.count("\n", 0, launch.start()) + 1)

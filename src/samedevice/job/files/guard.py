@@ -15,6 +15,7 @@ from samedevice.job.files import calls, databases, native_writers
 from samedevice.job.files.open_files import OpenFiles
 from samedevice.job.files.recorder import Hold, Recorder
 from samedevice.job.files.shared import SharedPaths
+from samedevice.job.files.spellings import Spellings
 from samedevice.job.state import job
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -27,7 +28,8 @@ def _absolute(path: Any, folder_fd: int | None = None, follow: bool = False) -> 
         text = os.path.join(system.path_of(folder_fd), text)
     parent, name = os.path.split(text.rstrip(os.sep) or text)
     whole = follow or name in ("", ".", "..")
-    return os.path.realpath(text) if whole else os.path.join(os.path.realpath(parent), name)
+    real = os.path.realpath(text) if whole else os.path.join(os.path.realpath(parent), name)
+    return job.lasting[Spellings].of(real)
 
 
 def _facts(path: str) -> Facts | None:
@@ -60,7 +62,7 @@ class Watcher:
     """Announces which files are opened for writing. It does not protect them."""
 
     def __init__(self, events: str, shared: SharedPaths) -> None:
-        self._events, self._shared = os.path.realpath(events), shared
+        self._events, self._shared = _absolute(events, follow=True), shared
         # /dev/stdout resolves to the file that the shell redirects to, which must not be undone.
         self._ignored_prefixes: tuple[str, ...] = (events, "/dev/std", "/dev/fd/", "/proc/")
         self._handlers: dict[str, Callable[..., None]] = {
@@ -108,8 +110,8 @@ class Guard(Watcher):
     def __init__(self, events: str, shared: SharedPaths, recorder: Recorder) -> None:
         super().__init__(events, shared)
         self._recorder, self._files = recorder, OpenFiles(recorder)
-        self._state = str(recorder.run.parent)
-        self._ignored_prefixes += (os.path.join(self._state, ""),)
+        self._state = _absolute(recorder.run.parent)
+        self._ignored_prefixes += (os.path.join(recorder.run.parent, ""),)
         self._noted_shared_folders: set[str] = set()
         self._noted_existing_folders: set[str] = set()
         self._handlers |= {
@@ -248,6 +250,6 @@ class Guard(Watcher):
 
     def _make_temporary(self, given: Any) -> None:
         path = _absolute(given)
-        is_in_temporary_folder = os.path.dirname(path) == os.path.realpath(sys.modules["tempfile"].gettempdir())
+        is_in_temporary_folder = os.path.dirname(path) == _absolute(sys.modules["tempfile"].gettempdir(), follow=True)
         if is_in_temporary_folder and not os.path.lexists(path):
             self._recorder.note(Action.SCRATCH, path)

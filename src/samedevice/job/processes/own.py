@@ -34,7 +34,9 @@ def _stack() -> list[FrameType]:
 
 
 def _begin(is_worker: bool) -> None:
-    job.emit(ProcessBegan(tuple(sys.orig_argv[1:]), os.getppid(), system.process_group(), is_worker))
+    job.emit(
+        ProcessBegan(tuple(sys.orig_argv[1:]), os.getppid(), system.process_group(), is_worker, system.launchers())
+    )
 
 
 def announce() -> None:

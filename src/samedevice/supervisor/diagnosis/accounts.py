@@ -88,7 +88,7 @@ def _processes(job: Job) -> list[_Process]:
     for failed in job.all(CommandFailed):
         for process in processes:
             in_that_shell = process.began.parent == failed.pid and 0 < failed.since < process.began.time < failed.time
-            if process.status is None and (process.began.pid == failed.child or in_that_shell):
+            if process.status is None and (failed.child in process.began.ids or in_that_shell):
                 process.status = failed.status
     return processes
 
@@ -114,7 +114,7 @@ def _unfinished(job: Job) -> Iterator[_Gap]:
         has_signed_off = process.sent(SignedOff)
         if has_signed_off and not process.status:
             continue
-        if not ended.isdisjoint((process.began.pid, -process.began.group)):
+        if not ended.isdisjoint((*process.began.ids, -process.began.group)):
             if process.is_part_of_the_work and not process.is_idle:
                 yield _Gap(f"the job ended {process.name} before it had finished, so the rest of it was not checked")
         elif not has_signed_off:

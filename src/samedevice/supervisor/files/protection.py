@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from samedevice import environment, system
 from samedevice.files import locks
-from samedevice.files.journal import Journal, facts_of, is_within
+from samedevice.files.journal import Journal, Kind, facts_of, is_within
 from samedevice.supervisor import processes
 from samedevice.supervisor.files import home
 from samedevice.supervisor.files.survey import Survey
@@ -115,7 +115,7 @@ class Protection:
         own = next((result for result in results if result.is_own), lost)
         differences = self._survey.differences(own.known, own.explained)
         # The shell may be writing our own output to a file here.
-        streams = {facts_of(stream).identity for stream in (1, 2)}
+        streams = {facts.identity for facts in map(facts_of, (1, 2)) if facts.kind is Kind.FILE}
         differences.changed = [path for path in differences.changed if facts_of(path).identity not in streams]
         files = file_notes.describe([own], differences)
         for other in (

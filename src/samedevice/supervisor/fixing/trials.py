@@ -42,7 +42,10 @@ class Trial:
 @contextmanager
 def _handed_over(draft: Draft) -> Iterator[dict[str, str]]:
     """Give the variables that make the job's processes load the edited text."""
-    with tempfile.TemporaryDirectory(prefix="samedevice-edits-") as folder, source.with_edits(draft.edited):
+    with (
+        tempfile.TemporaryDirectory(prefix="samedevice-edits-", ignore_cleanup_errors=True) as folder,
+        source.with_edits(draft.edited),
+    ):
         stand_ins = {str(path): os.path.join(folder, str(index)) for index, path in enumerate(draft.edited)}
         for path, data in draft.edited.items():
             Path(stand_ins[str(path)]).write_bytes(data)

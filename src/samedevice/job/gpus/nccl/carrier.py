@@ -12,17 +12,23 @@ import time
 from typing import Any
 
 from samedevice import environment
+from samedevice.events.terms import Unsupported
+from samedevice.job.errors import not_emulated
 from samedevice.job.gpus.compat import RELEASE
 from samedevice.job.gpus.nccl.compat import native
 
 _FOR_EVER = datetime.timedelta(days=7)  # a rank on a CPU may be slow; hangs are found by other means
+_NO_GLOO = Unsupported("NCCL with this build of torch, whose gloo does not start", "install another release of torch")
 _GREETS = (2, 8) <= RELEASE < (2, 11)
 _GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to .*\n")
 
 
 def _options() -> Any:
     chosen = native.ProcessGroupGloo._Options()
-    chosen._devices = [native.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    try:
+        chosen._devices = [native.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    except RuntimeError as error:  # as in torch 2.8 for Windows
+        raise not_emulated(_NO_GLOO) from error
     chosen._timeout, chosen._threads = _FOR_EVER, 1
     return chosen
 

@@ -6,7 +6,7 @@ from samedevice.source.flow import classes, modules
 from samedevice.source.flow.events import SourceCall
 from samedevice.source.flow.facts import Fact
 from samedevice.source.flow.interpreter import Walk
-from samedevice.source.flow.values import GPU, Instance, Tensor
+from samedevice.source.flow.values import GPU, Instance, Rank, Tensor
 
 _STAGES = {"training_step": "train", "validation_step": "validation", "test_step": "test", "predict_step": "predict"}
 # With one of these, the module decides itself where its layers or its batches go.
@@ -22,6 +22,8 @@ def _call_hook(walk: Walk, module: Instance, name: str, call: SourceCall) -> Non
 def run(walk: Walk, module: Instance, call: SourceCall) -> None:
     if any(classes.method_of(module.cls, name, module) for name in _PLACING_HOOKS):
         return modules.escape(walk, module)
+    for name in ("global_rank", "local_rank"):
+        walk.write(module.attributes, name, Rank())
     _call_hook(walk, module, "setup", call)
     modules.move(walk, module, GPU)
     _call_hook(walk, module, "on_fit_start", call)

@@ -1,0 +1,108 @@
+"""Set up Windows builds of Python and torch under Wine, and run there the tests that need no process group.
+
+It needs Linux on x86-64 with Wine (Debian's wine and wine64) and micromamba. Everything goes into .venv-wine.
+Arguments that are not listed here go to pytest, in place of the usual selection.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+
+from environment import ROOT
+
+HOME = ROOT / ".venv-wine"
+BASE, VENV = HOME / "python", HOME / "venv"
+PYTHON = "python=3.12"
+PACKAGES = [
+    *("torch==2.9.1", "transformers==4.57.*", "accelerate", "lightning", "peft"),
+    "numpy<2",  # later ones call complex functions that Wine 8 lacks
+    *("pytest", "pytest-xdist", "jsonschema", "hatchling", "editables"),
+]
+# Wine brings its own C runtime, and the other two would crash it.
+NOT_FOR_WINE = ["ucrtbase.dll", "api-ms-win-*.dll", "DLLs/_wmi.pyd"]
+# Wine 8 has neither CopyFile2, without which shutil copies by itself, nor the call behind os.getppid.
+STAND_INS = """
+import _winapi; vars(_winapi).pop("CopyFile2", None)
+import ctypes, os; os.getppid = lambda query=ctypes.windll.ntdll.NtQueryInformationProcess, \
+facts=(ctypes.c_size_t * 6)(), own=ctypes.c_void_p(-1): (query(own, 0, facts, 48, None), facts[5])[1]
+"""
+VARIABLES = {
+    "WINEPREFIX": str(HOME / "prefix"),
+    "WINEDEBUG": "-all",
+    "WINEDLLOVERRIDES": "winedbg.exe,winemenubuilder.exe,mscoree,mshtml=d",  # none of these may open a window
+    "KMP_AFFINITY": "disabled",
+}
+SELECTION = []
+IN_VENV = []
+
+
+def wine(*command):
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    # Under Wine, Python does not start if its output goes to a file.
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(["wine", *command], cwd=ROOT, env=variables | VARIABLES, bufsize=0, **streams) as process:
+        process.stdin.close()
+        while text := process.stdout.read(2**16):
+            os.write(sys.stdout.fileno(), text)
+    return process.returncode
+
+
+def require(status, step):
+    if status:
+        sys.exit(f"{step} failed with status {status}.")
+
+
+def install(python, *packages):
+    require(wine(python, "-m", "pip", "install", "--quiet", "--no-warn-script-location", *packages), "pip")
+
+
+def add_stand_ins(environment):
+    (environment / "Lib" / "site-packages" / "00-wine.pth").write_text(STAND_INS)
+
+
+def install_python():
+    create = ["micromamba", "create", "--quiet", "--yes", "--prefix", BASE, "--platform", "win-64"]
+    variables = {**os.environ, "CONDA_OVERRIDE_WIN": "10"}
+    require(subprocess.run([*create, "--channel", "conda-forge", PYTHON], env=variables).returncode, "micromamba")
+    shutil.rmtree(BASE / "lib")  # pip, in Linux's layout, which Wine would confuse with Lib
+    for pattern in NOT_FOR_WINE:
+        for file in BASE.glob(pattern):
+            file.unlink()
+    add_stand_ins(BASE)
+    require(wine("winecfg", "-v", "win10"), "winecfg")
+    require(wine(BASE / "python.exe", "-m", "ensurepip"), "ensurepip")
+
+
+def set_up():
+    stamp, record = HOME / "installed", " ".join([PYTHON, *PACKAGES, (ROOT / "pyproject.toml").read_text("utf-8")])
+    if stamp.exists() and stamp.read_text("utf-8") == record:
+        return
+    print(f"Setting up {HOME.name} ...", file=sys.stderr, flush=True)
+    shutil.rmtree(HOME, ignore_errors=True)
+    HOME.mkdir()
+    install_python()
+    install(BASE / "python.exe", "--no-compile", *PACKAGES)
+    require(wine(BASE / "python.exe", "-m", "venv", "--system-site-packages", "--without-pip", VENV), "venv")
+    add_stand_ins(VENV)
+    for python in (BASE / "python.exe", VENV / "Scripts" / "python.exe"):
+        install(python, "--no-build-isolation", "--editable", ".")
+    stamp.write_text(record, "utf-8")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--venv", action="store_true", help="run the given tests in the virtual environment")
+    options, for_pytest = parser.parse_known_args()
+    if missing := [program for program in ("wine", "micromamba") if not shutil.which(program)]:
+        parser.error(f"{' and '.join(missing)} must be on the PATH")
+    set_up()
+    base, venv = BASE / "python.exe", VENV / "Scripts" / "python.exe"
+    runs = [(venv if options.venv else base, for_pytest)] if for_pytest else [(base, SELECTION), (venv, IN_VENV)]
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-n", str(min(os.cpu_count() or 1, 4))]
+    return max(wine(python, *pytest, "--dist", "worksteal", *selection) for python, selection in runs)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
