@@ -1,7 +1,7 @@
 """Set up Windows builds of Python and torch under Wine, and run there the tests that need no process group.
 
-It needs Linux on x86-64 with Wine (Debian's wine and wine64) and micromamba. Everything goes into .venv-wine.
-Arguments that are not listed here go to pytest, in place of the usual selection.
+It needs Linux on x86-64 with Wine (Debian's wine and wine64), GNU ld and micromamba.
+Everything goes into .venv-wine. Arguments that are not listed here go to pytest, in place of the usual selection.
 """
 
 import argparse
@@ -28,14 +28,37 @@ import _winapi; vars(_winapi).pop("CopyFile2", None)
 import ctypes, os; os.getppid = lambda query=ctypes.windll.ntdll.NtQueryInformationProcess, \
 facts=(ctypes.c_size_t * 6)(), own=ctypes.c_void_p(-1): (query(own, 0, facts, 48, None), facts[5])[1]
 """
+# Libraries in Rust, such as safetensors, need this one function, which Wine 8 has under another name.
+RANDOM_BYTES = "LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n"
 VARIABLES = {
     "WINEPREFIX": str(HOME / "prefix"),
     "WINEDEBUG": "-all",
-    "WINEDLLOVERRIDES": "winedbg.exe,winemenubuilder.exe,mscoree,mshtml=d",  # none of these may open a window
+    "WINEDLLOVERRIDES": (
+        "winedbg.exe,winemenubuilder.exe,mscoree,mshtml=d;"  # none of these may open a window
+        "winedevice.exe=d;"  # asking it for a file's volume doubles the time of an import
+        "msvcp140,vcruntime140,vcruntime140_1=n"  # with Wine's own, an exception in backward crashes torch
+    ),
+    "SAMEDEVICE_SEQUENCES": "20",
     "KMP_AFFINITY": "disabled",
 }
-SELECTION = []
-IN_VENV = []
+FILE_TESTS = [f"tests/test_files{kind}.py" for kind in ("", "_home", "_others", "_random", "_writers")]
+
+
+def cases(test, *folders, outcome=""):
+    """The ids of a test for the cases that run in one process."""
+    files = (file for folder in folders for file in sorted((ROOT / "tests" / "cases" / folder).glob("*/case.toml")))
+    wanted = ('launch = "python"', f'outcome = "{outcome}')
+    chosen = (file for file in files if all(text in file.read_text("utf-8") for text in wanted))
+    return [f"tests/test_cases.py::{test}[{file.parent.name}]" for file in chosen]
+
+
+IN_BASE = [*FILE_TESTS, "tests/test_check.py", "tests/test_other_systems.py", "-m", "not exhaustive"]
+IN_VENV = [
+    *cases("test_case_is_reproduced_explained_and_cured", "single", "founding"),
+    *cases("test_fix_cures_a_founding_crash", "founding", outcome="crash"),
+    "tests/test_files.py",
+    "tests/test_other_systems.py",
+]
 
 
 def wine(*command):
@@ -71,6 +94,9 @@ def install_python():
         for file in BASE.glob(pattern):
             file.unlink()
     add_stand_ins(BASE)
+    (definition := HOME / "bcryptprimitives.def").write_text(RANDOM_BYTES)
+    link = ["ld", "-m", "i386pep", "--shared", "--entry", "0", "-o", BASE / "bcryptprimitives.dll", definition]
+    require(subprocess.run(link).returncode, "ld")
     require(wine("winecfg", "-v", "win10"), "winecfg")
     require(wine(BASE / "python.exe", "-m", "ensurepip"), "ensurepip")
 
@@ -95,11 +121,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--venv", action="store_true", help="run the given tests in the virtual environment")
     options, for_pytest = parser.parse_known_args()
-    if missing := [program for program in ("wine", "micromamba") if not shutil.which(program)]:
+    if missing := [program for program in ("wine", "micromamba", "ld") if not shutil.which(program)]:
         parser.error(f"{' and '.join(missing)} must be on the PATH")
     set_up()
     base, venv = BASE / "python.exe", VENV / "Scripts" / "python.exe"
-    runs = [(venv if options.venv else base, for_pytest)] if for_pytest else [(base, SELECTION), (venv, IN_VENV)]
+    runs = [(venv if options.venv else base, for_pytest)] if for_pytest else [(base, IN_BASE), (venv, IN_VENV)]
     pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-n", str(min(os.cpu_count() or 1, 4))]
     return max(wine(python, *pytest, "--dist", "worksteal", *selection) for python, selection in runs)
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import snapshots
 from helpers.commands import call
 from helpers.paths import SCRIPTS, TESTS
-from score_cases import SCRIPT, alarms, launcher, run, score_run, tomllib
+from score_cases import SCRIPT, alarms, launcher, run, score_fix, score_run, tomllib
 
 CASES = sorted(file.parent for file in (TESTS / "cases").rglob("case.toml"))
 # The broken scripts of these get no warm start. Between them, they use every launcher and every framework.
@@ -29,6 +29,9 @@ CAUSE_LOST_WHEN_HOLLOW = {"gpu-scalar-into-numpy"}
 
 def facts_of(case):
     return tomllib.loads((case / "case.toml").read_text("utf-8"))
+
+
+FOUNDING_CRASHES = [case for case in CASES if case.parent.name == "founding" and facts_of(case)["outcome"] == "crash"]
 
 
 def test_every_case_names_its_rule_and_every_launcher_is_also_started_cold():
@@ -56,6 +59,12 @@ def test_case_is_reproduced_explained_and_cured(case, tmp_path_factory, warm_ser
     folder, broken = runs[0]
     check = call(folder, "samedevice", "check", "--json", "report.json", SCRIPT)
     snapshots.assert_matches(f"cases/{case.name}", {"run": broken.report, "check": check.report}, folder)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", FOUNDING_CRASHES, ids=lambda case: case.name)
+def test_fix_cures_a_founding_crash(case):
+    assert score_fix(case, facts_of(case)) == {"cured": True, "clean": True}
 
 
 @pytest.mark.slow

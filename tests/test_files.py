@@ -50,30 +50,32 @@ def test_files_are_put_back_and_the_programs_versions_kept(rehearse, tmp_path, b
     assert [(kept / name).read_text() for name in ("best.pt", "log.txt")] == ["rehearsed", "the real log.txtmore"]
 
 
-@posix_only
-@pytest.mark.parametrize(("send", "number"), [("killpg", "SIGINT"), ("kill", "SIGKILL"), ("killpg", "SIGKILL")])
+ENDINGS = (
+    [("kill", "SIGTERM")] if os.name == "nt" else [("killpg", "SIGINT"), ("kill", "SIGKILL"), ("killpg", "SIGKILL")]
+)
+
+
+@pytest.mark.parametrize(("send", "number"), ENDINGS)
 def test_interrupt_and_kill(tmp_path, before, send, number):
     process, job = start(tmp_path, CHANGES + WAITS, "never")
-    (guardian,) = (child for child in psutil.Process(process.pid).children() if child.pid != job)
+    descendants = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
     assert state(tmp_path) != before
     getattr(os, send)(process.pid, getattr(signal, number))
     process.communicate(timeout=60)
     for _ in range(600):
-        if gone([guardian.pid]):
+        if gone(descendants):
             break
         time.sleep(0.05)
     assert state(tmp_path) == before and gone([job])
 
 
-@posix_only
-@pytest.mark.parametrize("command", [["restore"], ["run", "true"]])
+@pytest.mark.parametrize("command", [["restore"], ["run", "python", "-c", "pass"]])
 def test_after_a_power_cut_the_next_command_restores_but_spares_newer_work(cli, tmp_path, before, command):
     process, _ = start(tmp_path, CHANGES + WAITS, "never")
-    for child in psutil.Process(process.pid).children():
-        child.suspend()
-    for victim in [*psutil.Process(process.pid).children(), process]:
-        process.send_signal(signal.SIGSTOP)
-        victim.kill()
+    victims = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+    for stop in (psutil.Process.suspend, psutil.Process.kill):
+        for victim in victims:
+            stop(victim)
     process.communicate()
     (tmp_path / "best.pt").write_text("trained since")
     os.utime(tmp_path / "best.pt", (time.time() + 3600,) * 2)
@@ -129,9 +131,9 @@ def test_hard_links_and_other_spellings_of_a_path(rehearse, tmp_path, before, ho
     assert (tmp_path / "twin.pt").stat().st_nlink == 3 and (tmp_path / "runs/a/one.txt").stat().st_ino == inode
 
 
-@posix_only
 def test_files_and_folders_that_are_read_only(tmp_path, before):
-    unprivileged = ["setpriv", "--bounding-set", "-all", "--inh-caps", "-all"] if os.geteuid() == 0 else []
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    unprivileged = ["setpriv", "--bounding-set", "-all", "--inh-caps", "-all"] if is_root else []
     if unprivileged and not shutil.which("setpriv"):
         pytest.skip("modes do not bind root")
     for name in ("best.pt", "cache/other"):
@@ -139,6 +141,8 @@ def test_files_and_folders_that_are_read_only(tmp_path, before):
     before = state(tmp_path)
     source = """
         import os
+        if os.name == "nt":
+            os.chmod("cache/other", 0o644)
         os.remove("cache/other")
         os.chmod("best.pt", 0o644), open("best.pt", "w").close(), os.chmod("best.pt", 0)
         os.makedirs("out/deep"), open("out/deep/model", "w").close(), open("runs/new", "w").close()
@@ -174,10 +178,11 @@ LATE_WRITES = {
 }
 
 
-@posix_only
 @pytest.mark.parametrize("way", LATE_WRITES)
 @pytest.mark.slow
 def test_every_way_of_writing_counts_as_the_jobs(rehearse, tmp_path, before, way):
+    if os.name == "nt" and way == "several processes":
+        pytest.skip("it forks")
     files = rehearse(LATE_WRITES[way], env={"PYTHONDONTWRITEBYTECODE": ""}).report["files"]
     assert state(tmp_path) == before and files["restored"] and not files["problems"]
     if way == "never closed":
@@ -217,7 +222,6 @@ def orphan(process, job):
     process.wait()
 
 
-@posix_only
 def test_restore_ends_an_orphaned_job_first(cli, tmp_path, before):
     process, job = start(tmp_path, CHANGES + WAITS, "never")
     orphan(process, job)

@@ -80,7 +80,6 @@ def test_with_its_descriptor_out_every_change_to_a_file_counts_as_the_jobs(meanw
     assert log.read_text() == "old\n" and Path(files["folder"], "train.log").read_text() == "old\nreal run\n"
 
 
-@posix_only
 @pytest.mark.slow
 def test_what_a_guardian_leaves_is_told_by_the_next_command(cli, tmp_path, home):
     (tmp_path / "best.pt").write_text("original")
@@ -137,7 +136,6 @@ def test_a_database_that_only_the_job_writes_to_is_put_back(meanwhile, tmp_path,
     assert study.read_bytes() == before and os.listdir(tmp_path) == ["study.db"] and not files["problems"]
 
 
-@posix_only
 @pytest.mark.slow
 def test_a_database_is_not_replaced_under_another_program(meanwhile, study, cli):
     with closing(sqlite3.connect(study)) as reader, meanwhile(OPENS + INSERTS) as files:

@@ -17,20 +17,19 @@ from pathlib import Path
 
 import pytest
 from helpers import file_operations
-from helpers.processes import posix_only
 
 from samedevice import environment
 from samedevice.files.journal import Journal
 from samedevice.supervisor.files import home, protection
 
-pytestmark = posix_only
-
+HAS_SYMBOLIC_LINKS = os.name != "nt"  # there they need a privilege
 SEQUENCES, BATCH = int(os.environ.get("SAMEDEVICE_SEQUENCES", "60")), 10
 FILES = ["log.txt", "best.pt", "runs/a/one.txt", "runs/two.txt", "cache/deep/part", "cache/other"]
 NAMES = [*FILES, "twin.pt", "latest", "latest/two.txt", "runs", "runs/a", "cache", "cache/deep", "cache/a/one.txt"]
 NAMES += ["fresh", "fresh/x", "fresh/one.txt", "fresh/two.txt", "runs/fresh", "log.txt/x", "new.pt"]
 BY_BOTH = """write write append append overwrite_start save_atomically remove make_folder make_folder rename rename
-    hard_link symbolic_link change_mode""".split()  # noqa: SIM905
+    hard_link""".split()  # noqa: SIM905
+BY_BOTH += ["symbolic_link"] * HAS_SYMBOLIC_LINKS + ["change_mode"]
 BY_THE_JOB = """write_by_descriptor open_log open_table write_to_open_files write_to_open_files copy copy_tree touch
     truncate""".split()  # noqa: SIM905
 # It dies just before one of the calls with which it changes a file.
@@ -82,7 +81,8 @@ class Sequence:
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(self.token() + self.token())
         os.link("best.pt", "twin.pt")
-        os.symlink("runs", "latest")
+        if HAS_SYMBOLIC_LINKS:
+            os.symlink("runs", "latest")
         self.owed = tokens_in(project)
         self.theirs = {}  # the files that the other program wrote last
 

@@ -28,9 +28,12 @@ def startup(tmp_path_factory):
 
 @pytest.fixture
 def without_fork(startup):
-    """Takes fork away from multiprocessing, before samedevice looks for it."""
+    """Takes fork away, also from multiprocessing before samedevice looks for it there."""
     return startup("""
+        from samedevice import system
         from samedevice.job import attach
+
+        system.CAN_FORK = False
 
         def default_to(method, context, stock=attach._default_to):
             context._concrete_contexts.pop("fork", None)
@@ -144,7 +147,27 @@ def test_without_fork_a_pool_and_a_loader_work_as_if_they_were_forked(rehearse, 
 def test_without_fork_cuda_still_fails_in_a_worker(rehearse, without_fork):
     loader = "torch.utils.data.DataLoader(range(2), num_workers=1, collate_fn=lambda rows: torch.tensor(rows).cuda())"
     run = rehearse(f"{USES_A_GPU}list({loader})", "--fork", "train.py", env=without_fork)
-    assert run.rules == ["cuda-after-fork"], run.stderr
+    assert run.rules == ["cuda-after-fork"] and run.report["findings"][0]["location"]["file"] == "train.py", run.stderr
+
+
+@pytest.mark.slow
+def test_without_fork_data_parallel_is_compared_with_the_bare_model_and_nothing_is_disturbed(rehearse, without_fork):
+    script = """
+        import torch
+
+        calls = []
+
+        class Centred(torch.nn.Linear):
+            def forward(self, x):
+                calls.append(print("call", end=" ", file=open("log.txt", "a")))
+                return super().forward(x - x.mean(0))
+
+        torch.nn.DataParallel(Centred(2, 2).cuda())(torch.arange(16.0).view(8, 2)).sum().item()
+        print(len(calls), open("log.txt").read().count("call"))
+    """
+    run = rehearse(script, env=without_fork)
+    assert (run.rules, run.stdout.split(), run.unchecked) == (["parallel-result-differs"], ["2", "2"], []), run.stderr
+    assert run.report["covered"]["processes"] == 1 and not (run.report["covered"]["saving"] or run.report["doubts"])
 
 
 def test_without_fork_what_cannot_be_copied_is_no_finding(rehearse, without_fork):
@@ -336,3 +359,30 @@ def test_a_torch_whose_gloo_does_not_start_is_unsupported_and_no_finding(rehears
     """
     run = rehearse(script)
     assert (run.code, run.report["outcome"], run.rules) == (3, "unsupported", []), run.stderr
+
+
+@pytest.mark.slow
+def test_a_large_model_takes_no_memory_and_leaves_no_file(rehearse, tmp_path):
+    script = """
+        import psutil, torch
+        model = torch.nn.Linear(2**15, 2**15).cuda()
+        model(torch.ones(8, 2**15).cuda()).sum().backward()
+        torch.save(model.state_dict(), "last.pt")
+        print(psutil.Process().memory_info().rss < 2**30, torch.cuda.max_memory_allocated() // 2**30)
+    """
+    run = rehearse(script, "--shapes-only", "--gpus", 1, "train.py")
+    run.assert_clean()
+    assert run.stdout.split() == ["True", "8"] and not state(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_drop_in_loader_needs_no_guard_where_workers_are_spawned(rehearse):
+    script = """
+        import samedevice, torch
+        offset = 10
+        loader = samedevice.DataLoader(range(2), num_workers=1, collate_fn=lambda rows: torch.tensor(rows) + offset)
+        print([batch.cuda().item() for batch in loader])
+    """
+    run = rehearse(script, "--spawn", "train.py")
+    run.assert_clean()
+    assert run.stdout == "[10, 11]\n"

@@ -45,11 +45,12 @@ GPUS_BOUND = "SAMEDEVICE_GPUS_BOUND"  # srun shows this task only its own GPUs
 # These modules stand in for other programs, and are no part of the job.
 NVIDIA_SMI = "samedevice.job.nvidia_smi"
 SLURM = "samedevice.slurm"
+TWIN = "samedevice.job.observers.silent.twin"  # it stands in for a fork
 SLURM_COMMANDS = ("sbatch", "salloc", "srun", "scancel", "scontrol", "squeue", "sinfo", "sacct")
 
 
 def is_stand_in(command: Sequence[str]) -> bool:
-    return tuple(command[1:3]) in (("-m", NVIDIA_SMI), ("-m", SLURM))
+    return tuple(command[1:3]) in (("-m", NVIDIA_SMI), ("-m", SLURM), ("-m", TWIN))
 
 
 def stand_in(program: str) -> list[str]:

@@ -29,6 +29,7 @@ if sys.platform != "win32":
 T = TypeVar("T")
 
 WINDOWS = sys.platform == "win32"
+CAN_FORK = not WINDOWS
 LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)  # the loopback interface's name, for gloo
 CANNOT_START = (9009,) if WINDOWS else (126, 127)  # a shell's statuses for a command that it cannot find or run
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import io
+import marshal
 import pickle
 import sys
 import threading
 from collections import ChainMap
 from collections.abc import Iterator
 from multiprocessing import reduction, spawn
+from types import CodeType
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -41,6 +43,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.main_classes: dict[str, type] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which a traceback needs
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type) and value.__module__ == "__main__" and value.__qualname__.isidentifier():
             self.main_classes[value.__qualname__] = value
         return super().reducer_override(value)

@@ -57,7 +57,7 @@ def _check_self(card: Card) -> None:
             return self_check.failures()
 
     # The check runs in a fork where the system has one, so that it starts none of torch's threads in the job.
-    failed = failures() if system.WINDOWS else system.in_a_fork(failures, _SELF_CHECK_S)
+    failed = system.in_a_fork(failures, _SELF_CHECK_S) if system.CAN_FORK else failures()
     about = versions.describe_untested(torch.__version__)
     if failed is None or failed:
         job.part_failed(f"{about}, and the self-check failed on: {', '.join(failed or ['its start'])}")

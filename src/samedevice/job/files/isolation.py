@@ -65,18 +65,19 @@ def _open_nowhere(original: Any, /, file: Any, *args: Any, **kwargs: Any) -> Any
     return original(os.devnull if only_writes else file, *args, **kwargs)
 
 
+def in_this_process(function: Callable[[], T]) -> tuple[T | None, list[str]]:
+    """Call the function in a process that is thrown away afterwards. Also return which parts of ours failed."""
+    sys.dont_write_bytecode = True
+    job.lasting[calls.Isolation].in_fork = True
+    calls.around_built_in(io, "open", _open_nowhere)
+    native_writers.install()
+    known = len(job.failures)
+    return _stopping_at_effects(function, thread=0), job.failures[known:]
+
+
 def in_a_fork(function: Callable[[], T], timeout: float) -> T | None:
     """Return the function's result, or None if it fails, tries to have a side effect, or the system cannot fork."""
-
-    def isolated() -> tuple[T | None, list[str]]:
-        sys.dont_write_bytecode = True
-        job.lasting[calls.Isolation].in_fork = True
-        calls.around_built_in(io, "open", _open_nowhere)
-        native_writers.install()
-        known = len(job.failures)
-        return _stopping_at_effects(function, thread=0), job.failures[known:]
-
-    result, failures = system.in_a_fork(isolated, timeout) or (None, [])
+    result, failures = system.in_a_fork(functools.partial(in_this_process, function), timeout) or (None, [])
     for reason in failures:  # the fork sends no events
         job.part_failed(reason)
     return None if failures else result

@@ -158,7 +158,7 @@ def _try_bare_model(call: WrapperCall, facts: ParallelCall) -> None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return  # the model may wait for other ranks
     shapes = None
-    if system.WINDOWS:
+    if not system.CAN_FORK:
         with contextlib.suppress(Exception), _restoring_state(call.wrapper.module):
             shapes = isolation.in_this_thread(lambda: _bare_shapes(call))
     else:

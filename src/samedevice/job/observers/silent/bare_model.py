@@ -1,4 +1,4 @@
-"""Compares DataParallel with the bare model in a forked copy of the process, where nothing can be disturbed."""
+"""Compares DataParallel with the bare model in a copy of the process, where nothing can be disturbed."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samedevice import system
 from samedevice.events.evidence import ParallelResult, ParallelShape
 from samedevice.events.made_up import Question
 from samedevice.job import signals
@@ -152,7 +153,11 @@ def _check(wrapper: Any, args: Any, kwargs: Any, started: float, threads: int, o
     deadline = time.monotonic() + _THREADS_END_S
     while _threads() > threads and time.monotonic() < deadline:
         time.sleep(0.001)
-    found = isolation.in_a_fork(functools.partial(_compare, wrapper, args, kwargs, facts), patience)
+    if system.CAN_FORK:
+        in_a_copy = isolation.in_a_fork
+    else:
+        from samedevice.job.observers.silent.twin import call as in_a_copy
+    found = in_a_copy(functools.partial(_compare, wrapper, args, kwargs, facts), patience)
     if found is None:
         job.unchecked("whether DataParallel's result equals the bare model's")
     with modes_off():
