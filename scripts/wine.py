@@ -38,7 +38,6 @@ VARIABLES = {
         "winedevice.exe=d;"  # asking it for a file's volume doubles the time of an import
         "msvcp140,vcruntime140,vcruntime140_1=n"  # with Wine's own, an exception in backward crashes torch
     ),
-    "SAMEDEVICE_SEQUENCES": "20",
     "KMP_AFFINITY": "disabled",
 }
 FILE_TESTS = [f"tests/test_files{kind}.py" for kind in ("", "_home", "_others", "_random", "_writers")]
@@ -52,7 +51,7 @@ def cases(test, *folders, outcome=""):
     return [f"tests/test_cases.py::{test}[{file.parent.name}]" for file in chosen]
 
 
-IN_BASE = [*FILE_TESTS, "tests/test_check.py", "tests/test_other_systems.py", "-m", "not exhaustive"]
+IN_BASE = [*FILE_TESTS, "tests/test_check.py", "-m", "not exhaustive and not warm"]
 IN_VENV = [
     *cases("test_case_is_reproduced_explained_and_cured", "single", "founding"),
     *cases("test_fix_cures_a_founding_crash", "founding", outcome="crash"),

@@ -529,6 +529,7 @@ def test_the_report_says_where_a_wrapped_model_or_a_device_is_lost(cli, tmp_path
     assert run.code == 0 and re.search("wrapped model.* a.py:5$", wrapper) and re.search("device.* a.py:6$", device)
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 @pytest.mark.parametrize("form", FILE_FORMATS.values(), ids=FILE_FORMATS)
 def test_the_patch_applies_to_the_file_as_it_is_saved(tmp_path, form):
     (file,) = write(tmp_path, {"a b.py": form(BROKEN)})

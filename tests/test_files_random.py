@@ -30,8 +30,9 @@ NAMES += ["fresh", "fresh/x", "fresh/one.txt", "fresh/two.txt", "runs/fresh", "l
 BY_BOTH = """write write append append overwrite_start save_atomically remove make_folder make_folder rename rename
     hard_link""".split()  # noqa: SIM905
 BY_BOTH += ["symbolic_link"] * HAS_SYMBOLIC_LINKS + ["change_mode"]
-BY_THE_JOB = """write_by_descriptor open_log open_table write_to_open_files write_to_open_files copy copy_tree touch
+BY_THE_JOB = """open_log open_table write_to_open_files write_to_open_files copy copy_tree touch
     truncate""".split()  # noqa: SIM905
+BY_THE_JOB[:0] = ["write_by_descriptor"] * (os.open in os.supports_dir_fd)
 # It dies just before one of the calls with which it changes a file.
 DYING_RESTORE = """
 import os, sys

@@ -386,3 +386,20 @@ def test_the_drop_in_loader_needs_no_guard_where_workers_are_spawned(rehearse):
     run = rehearse(script, "--spawn", "train.py")
     run.assert_clean()
     assert run.stdout == "[10, 11]\n"
+
+
+@windows
+def test_a_file_that_a_folder_replaces_is_put_back(rehearse, tmp_path):
+    (tmp_path / "best").write_text("real")
+    before = state(tmp_path)
+    run = rehearse("import os\nos.mkdir('new')\nos.replace('new', 'best')")
+    assert run.report["outcome"] == "passed" and state(tmp_path) == before
+
+
+@windows
+@pytest.mark.slow
+def test_torchrun_starts_its_ranks_without_libuv(rehearse):
+    script = "import os, torch\ntorch.ones(1).cuda(int(os.environ['LOCAL_RANK']))"
+    launcher = ["python", "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    run = rehearse(script, *launcher, "train.py")
+    assert run.report["outcome"] == "passed" and [gpu["used"] for gpu in run.report["gpus"]] == [True] * 2, run.stderr

@@ -36,11 +36,8 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP"
 # Options for `Popen` that shield the child from Ctrl-C and from signals to our process group.
 # On Windows it gets a hidden console. With none at all, the Python that a venv's launcher starts would open a window.
 DETACHED: dict[str, Any] = {"creationflags": 0x8000200} if WINDOWS else {"start_new_session": True}
-# Defaults for the job, without which it would fail here for reasons that have nothing to do with GPUs.
-JOB_VARIABLES = {
-    "darwin": {"OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"},  # Objective-C aborts the fork of a process with threads
-    "win32": {"USE_LIBUV": "0"},  # some builds of torch lack the default store
-}.get(sys.platform, {})
+# Defaults for the job. Objective-C would abort the fork of a process that has threads.
+JOB_VARIABLES = {"OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"} if sys.platform == "darwin" else {}
 PYTHON = "SAMEDEVICE_PYTHON"  # cmd reads a batch file in the console's code page, which cannot hold every path
 _CMD_WORDS = """assoc break call cd chdir cls color copy date del dir echo endlocal erase exit for ftype goto if md
     mkdir mklink move path pause popd prompt pushd rd rem ren rename rmdir set setlocal shift start time title type ver

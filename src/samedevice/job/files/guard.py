@@ -54,6 +54,8 @@ def _can_rename(source: str, target: str) -> bool:
         return False
     if moved.kind is not Kind.FOLDER:
         return replaced.kind is not Kind.FOLDER
+    if system.WINDOWS and replaced.kind is not Kind.FOLDER:  # there, a folder can replace a file
+        return moved.device == parent.device
     is_free = replaced.kind is Kind.ABSENT or (replaced.kind is Kind.FOLDER and not os.listdir(target))
     return (is_free or replaced.identity == moved.identity) and moved.device == parent.device
 
@@ -231,6 +233,8 @@ class Guard(Watcher):
     def _rename(self, old: Any, new: Any, old_folder: int, new_folder: int) -> None:
         source, target = _absolute(old, old_folder), _absolute(new, new_folder)
         self._protect_state(source)
+        if system.WINDOWS and os.path.isdir(source) and os.path.isfile(target):
+            self._remove(target, -1)  # the file may be gone even if the call then fails
         leaves, arrives = self._is_users(source), self._is_users(target)
         if not (leaves or arrives) or not _can_rename(source, target):
             return

@@ -1,11 +1,13 @@
 """Gives access to PyTorch's private APIs, which differ between releases and builds."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samedevice import versions
+from samedevice.job.state import job
 
 # These are untyped on purpose, because what they hold depends on the version and the build.
 C: Any = torch._C
@@ -47,3 +49,13 @@ def overloads(name: str) -> list[Any]:
 
 def has_kernel(op: Any, key: str) -> bool:
     return bool(C._dispatch_has_kernel(op.name()) and C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def kernel_library(namespace: str) -> Any:
+    """Open a library whose kernels stay until the job's state is closed. torch would remove them early in the exit."""
+    library = torch.library.Library(namespace, "IMPL")
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        if (finalizer.peek() or [None])[0] is library:
+            finalizer.atexit = False
+    job.on_close(library._destroy)
+    return library

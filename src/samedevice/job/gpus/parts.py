@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from samedevice import system
 from samedevice.job import signals
 from samedevice.job.gpus import machine
 from samedevice.job.gpus.cuda import (
@@ -46,10 +47,12 @@ _TENSORS = (storage, sharing, properties, grouping, moves, host_arguments, facto
 
 
 def _install_nccl() -> None:
-    from samedevice.job.gpus.nccl import ddp, dtensor, groups, process_group
+    from samedevice.job.gpus.nccl import ddp, dtensor, groups, process_group, stores
 
     for part in (process_group, groups, ddp, dtensor):
         part.install()
+    if system.WINDOWS:
+        stores.install()
 
 
 def install(exact_memory: bool, shapes_only: bool) -> None:

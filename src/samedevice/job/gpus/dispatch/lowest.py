@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from samedevice.job.gpus.compat import C, has_kernel, modes_off
+from samedevice.job.gpus.compat import C, has_kernel, kernel_library, modes_off
 from samedevice.job.gpus.dispatch.handlers import Args, Kwargs
 from samedevice.job.gpus.kernels.layers import AUTOCAST, KERNELS
 from samedevice.job.state import job
@@ -36,8 +36,7 @@ class _Layer:
 
     def library(self, namespace: str) -> Any:
         if namespace not in self.libraries:
-            self.libraries[namespace] = torch.library.Library(namespace, "IMPL")
-            job.on_close(self.libraries[namespace]._destroy)
+            self.libraries[namespace] = kernel_library(namespace)
         return self.libraries[namespace]
 
 

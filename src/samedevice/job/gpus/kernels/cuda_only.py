@@ -8,17 +8,14 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
-
 from samedevice.job.gpus import backend, ops
-from samedevice.job.gpus.compat import has_kernel, modes_off, overloads
+from samedevice.job.gpus.compat import has_kernel, kernel_library, modes_off, overloads
 from samedevice.job.gpus.dispatch.handlers import Function
 from samedevice.job.gpus.kernels import out_dtype  # noqa: F401 (it registers its ops)
 from samedevice.job.gpus.kernels.layers import AUTOCAST
 from samedevice.job.gpus.machine import HOST
 from samedevice.job.gpus.ops import Aspect
 from samedevice.job.gpus.tensors.labels import label_of, tensors_in
-from samedevice.job.state import job
 
 
 def _run(op: Any, kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,8 +29,7 @@ def _run(op: Any, kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    library, key = torch.library.Library("aten", "IMPL"), backend.current().kernel_keys.highestPriorityTypeId().name
-    job.on_close(library._destroy)
+    library, key = kernel_library("aten"), backend.current().kernel_keys.highestPriorityTypeId().name
     for rule in ops.rules(Aspect.CUDA_ONLY):
         for op in overloads(rule.name):
             if not has_kernel(op, key):

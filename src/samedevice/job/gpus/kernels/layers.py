@@ -15,7 +15,7 @@ import torch
 
 from samedevice.job.containers import map_leaves
 from samedevice.job.gpus import ops
-from samedevice.job.gpus.compat import C, overloads
+from samedevice.job.gpus.compat import C, kernel_library, overloads
 from samedevice.job.gpus.dispatch.handlers import Function
 from samedevice.job.gpus.ops import Aspect
 from samedevice.job.gpus.tensors.labels import Label
@@ -48,9 +48,7 @@ class Layer:
         for rule in ops.rules(self._aspect):
             for op in filter(rule.where, overloads(rule.name)):
                 kernels.setdefault(op, []).append(rule.function)
-        aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-        job.on_close(aten._destroy)
-        job.on_close(everything._destroy)
+        aten, everything = kernel_library("aten"), kernel_library("_")
         everything.fallback(torch.library.fallthrough_kernel, self._name)
         for op, its_kernels in kernels.items():
             aten.impl(op, functools.partial(self._enter, op, its_kernels[::-1]), self._name, with_keyset=True)

@@ -18,7 +18,9 @@ from samedevice.job.gpus.compat import RELEASE
 from samedevice.job.gpus.nccl.compat import native
 
 _FOR_EVER = datetime.timedelta(days=7)  # a rank on a CPU may be slow; hangs are found by other means
-_NO_GLOO = Unsupported("NCCL with this build of torch, whose gloo does not start", "install another release of torch")
+_NO_GLOO = Unsupported(
+    "NCCL with this build of torch, whose gloo does not start", "install another release, such as 2.7"
+)
 _GREETS = (2, 8) <= RELEASE < (2, 11)
 _GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to .*\n")
 
@@ -27,7 +29,7 @@ def _options() -> Any:
     chosen = native.ProcessGroupGloo._Options()
     try:
         chosen._devices = [native.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    except RuntimeError as error:  # as in torch 2.8 for Windows
+    except RuntimeError as error:  # as in torch 2.9 for Windows
         raise not_emulated(_NO_GLOO) from error
     chosen._timeout, chosen._threads = _FOR_EVER, 1
     return chosen

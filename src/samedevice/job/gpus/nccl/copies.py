@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedevice.job.gpus.compat import C, modes_off
+from samedevice.job.gpus.compat import C, kernel_library, modes_off
 from samedevice.job.gpus.nccl import reductions
 from samedevice.job.gpus.tensors.labels import label_of, tensors_in
-from samedevice.job.state import job
 
 _FUNCTIONAL = """all_reduce all_reduce_ all_reduce_coalesced all_reduce_coalesced_ broadcast broadcast_
     all_to_all_single all_gather_into_tensor all_gather_into_tensor_out all_gather_into_tensor_coalesced
@@ -54,8 +53,7 @@ def _functional(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    library = torch.library.Library("_c10d_functional", "IMPL")
-    job.on_close(library._destroy)
+    library = kernel_library("_c10d_functional")
     for name in _FUNCTIONAL.split():
         if packet := getattr(torch.ops._c10d_functional, name, None):
             library.impl(name, functools.partial(_functional, packet.default), "BackendSelect", with_keyset=True)

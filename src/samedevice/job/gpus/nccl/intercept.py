@@ -17,7 +17,7 @@ from samedevice.job import signals
 from samedevice.job.errors import notes_on, refused
 from samedevice.job.frames import caller, calling_frame
 from samedevice.job.gpus import machine
-from samedevice.job.gpus.compat import C, in_backward, modes_off
+from samedevice.job.gpus.compat import C, in_backward, kernel_library, modes_off
 from samedevice.job.gpus.dispatch.handlers import Function
 from samedevice.job.gpus.machine import HOST
 from samedevice.job.gpus.nccl import arguments, copies, messages, process_group, reductions, works
@@ -202,11 +202,10 @@ def ensure_installed() -> None:
     if job.lasting[_Interception].is_installed:
         return
     job.lasting[_Interception].is_installed = True
-    library = torch.library.Library("c10d", "IMPL")
+    library = kernel_library("c10d")
     for name in (*OPERATIONS, *MESSAGES):
         if packet := getattr(torch.ops.c10d, name, None):
             library.impl(name, functools.partial(_kernel, packet.default), "BackendSelect", with_keyset=True)
-    job.on_close(library._destroy)
     around(dist.ProcessGroup, "barrier")(_barrier)
     around(dist.ProcessGroup, "recv_anysource")(_receive_from_any)
     copies.install()
