@@ -402,7 +402,12 @@ FIXABLE_CASES = """
 @pytest.mark.warm
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case.name in FIXABLE_CASES.split()], ids=lambda case: case.name
+    "case",
+    [
+        pytest.param(case, id=case.name, marks=[] if case.parent.name == "founding" else [pytest.mark.exhaustive])
+        for case in CASES
+        if case.name in FIXABLE_CASES.split()
+    ],
 )
 def test_fixes_make_the_case_pass_a_run(cli, tmp_path, case):
     tomllib = pytest.importorskip("tomllib")

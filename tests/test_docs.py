@@ -39,6 +39,11 @@ def test_each_command_of_the_readme_names_the_fault(command, tmp_path):
     nbformat.write(
         nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(EXAMPLE.read_text())]), tmp_path / "job.ipynb"
     )
+    if "{n}" in command:
+        (tmp_path / "train.py").write_text("import sys, torch\ntorch.empty(int(sys.argv[2]), 2**32, device=0)")
+        run = call(tmp_path, *shlex.split(command))
+        assert (run.code, "the largest n that fits is 4" in run.stderr) == (0, True), run.stderr
+        return
     if "job.log" in command:
         (tmp_path / "job.log").write_text(call(tmp_path, "samedevice", "run", "train.py").stderr.partition("error[")[0])
     run = call(tmp_path, *shlex.split(command))

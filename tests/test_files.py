@@ -1,5 +1,6 @@
 """A rehearsal leaves the user's files as they were."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -72,10 +73,11 @@ def test_interrupt_and_kill(tmp_path, before, send, number):
 @pytest.mark.parametrize("command", [["restore"], ["run", "python", "-c", "pass"]])
 def test_after_a_power_cut_the_next_command_restores_but_spares_newer_work(cli, tmp_path, before, command):
     process, _ = start(tmp_path, CHANGES + WAITS, "never")
-    victims = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+    victims = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     for stop in (psutil.Process.suspend, psutil.Process.kill):
         for victim in victims:
-            stop(victim)
+            with contextlib.suppress(psutil.NoSuchProcess):  # on Windows, a launcher takes its child with it
+                stop(victim)
     process.communicate()
     (tmp_path / "best.pt").write_text("trained since")
     os.utime(tmp_path / "best.pt", (time.time() + 3600,) * 2)

@@ -60,6 +60,19 @@ def test_each_gpu_has_its_own_random_stream(name):
     assert torch.equal(first, SAMPLERS[name]())
 
 
+@pytest.mark.parametrize("scale", [None, 0.3])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_quick_path_of_attention_gives_what_the_general_one_does(is_causal, scale):
+    inputs = torch.randn(3, 2, 2, 5, 8, device="cuda:1", requires_grad=True)
+
+    def attend(*args, **kwargs):
+        torch.manual_seed(0)
+        result = F.scaled_dot_product_attention(*inputs, *args, scale=scale, **kwargs)
+        return result, torch.autograd.grad(result.square().sum(), inputs), torch.rand(1, device="cuda:1")
+
+    torch.testing.assert_close(attend(dropout_p=0.3, is_causal=is_causal), attend(None, 0.3, is_causal))
+
+
 def test_the_quick_path_of_dropout_draws_what_the_general_one_does():
     signal = torch.rand(7, 9, device=1)
     torch.manual_seed(2)

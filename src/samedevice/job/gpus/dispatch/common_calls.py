@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,7 @@ _ABOUT_DEVICES = options.SPECIAL | {"device"}
 _VIEWS = "view transpose t permute unsqueeze squeeze expand detach"
 # These are written in Python, but only pass their tensors on to one op.
 _THIN_FUNCTIONS = (functional.layer_norm, functional.relu, functional.silu, functional.softmax, Tensor.split)
+_ATTENTION_OPTIONS = frozenset({"attn_mask", "dropout_p", "is_causal", "scale"})
 _PLAIN = Tensor, Parameter
 _UNUSUAL = Label(HOST)
 
@@ -93,24 +95,59 @@ def _view(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def _attention(func: Function, args: Args, kwargs: Kwargs) -> Any:
     """It needs CUDA's kernels only to draw its dropout, to count memory, or if the math kernel is switched off."""
-    has_dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
-    if has_dropout or job.exact_counter or not C._get_math_sdp_enabled():
+    chance = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+    if job.exact_counter or not C._get_math_sdp_enabled():
         return run_op(func, args, kwargs, cuda_kernels=True)
-    return run_usual_op(func, args, kwargs)
+    if not chance:
+        return run_usual_op(func, args, kwargs)
+    is_self_attention = len(args) == 3 and kwargs.get("attn_mask") is None and _ATTENTION_OPTIONS.issuperset(kwargs)
+    if is_self_attention and (label := _label_for_dropout(args, chance)) and all(map(_is_batch_of_heads, args)):
+        scale, is_causal = kwargs.get("scale"), kwargs.get("is_causal", False)
+        is_valid = type(is_causal) is bool and (scale is None or (type(scale) is float and scale > 0))
+        if is_valid and args[0].shape == args[1].shape == args[2].shape:
+            return _attend(label, *args, chance=chance, scale=scale, is_causal=is_causal)
+    return run_op(func, args, kwargs, cuda_kernels=True)
+
+
+def _is_batch_of_heads(value: Any) -> bool:
+    return type(value) in _PLAIN and not value.is_nested and value.dim() == 4 and value.numel() > 0
+
+
+def _attend(label: Label, *inputs: Tensor, chance: float, scale: float | None, is_causal: bool) -> Tensor:
+    """The steps of ATen's math kernel."""
+    query, key, value = inputs
+    root = math.sqrt(scale or 1 / math.sqrt(query.size(-1)))
+    scores = (query * root) @ (key.mT * root)
+    if is_causal:
+        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu_(1)
+    result = _dropped(unwrapped._safe_softmax(scores, -1), chance, label) @ value
+    label_new(result, label)
+    return result
+
+
+def _label_for_dropout(tensors: Args, chance: Any) -> Label | None:
+    """The label of float32 tensors on one GPU, if nothing stands in the way of `_dropped`."""
+    if type(chance) is not float or not 0 < chance < 1 or job.exact_counter or _any_autocast() or C._is_tracing():
+        return None
+    label = _shared_label(tensors)
+    return label if label and label.gpu != HOST else None
+
+
+def _dropped(signal: Tensor, chance: float, label: Label) -> Tensor:
+    """The steps of ATen's dropout, with the GPU's generator. Reaching it through a Python kernel is much slower."""
+    cuda._lazy_init()
+    generator, kept = cuda.default_generators[label.gpu].next_draw(), 1 - chance
+    result: Tensor = signal * unwrapped.empty_like(signal).bernoulli_(kept, generator=generator).div_(kept)
+    return result
 
 
 def _dropout(otherwise: Handler, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """The steps of ATen's dropout, with the GPU's generator. Reaching it through a Python kernel is much slower."""
     signal, chance = args[0], kwargs.get("p")
-    is_usual = type(chance) is float and 0 < chance < 1 and kwargs["training"] is True and not kwargs["inplace"]
-    if is_usual and not (job.exact_counter or _any_autocast() or C._is_tracing()):
-        label = _shared_label(args)
-        if label and label.gpu != HOST and not signal.is_nested and signal.is_contiguous() and signal.numel():
-            cuda._lazy_init()
-            generator, kept = cuda.default_generators[label.gpu].next_draw(), 1 - kwargs["p"]
-            result = signal * unwrapped.empty_like(signal).bernoulli_(kept, generator=generator).div_(kept)
-            label_new(result, label)
-            return result
+    label = _label_for_dropout(args, chance)
+    is_usual = label and kwargs["training"] is True and not kwargs["inplace"]
+    if label and is_usual and not signal.is_nested and signal.is_contiguous() and signal.numel():
+        label_new(result := _dropped(signal, kwargs["p"], label), label)
+        return result
     return otherwise(func, args, kwargs)
 
 
