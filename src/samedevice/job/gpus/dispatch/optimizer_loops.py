@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Parameter
 
 from samedevice.job import signals
@@ -16,8 +13,6 @@ from samedevice.job.gpus.dispatch.handlers import Function
 from samedevice.job.gpus.dispatch.mode import without_mode
 from samedevice.job.gpus.tensors.autograd import labelled_gradient
 from samedevice.job.hooks import around
-from samedevice.job.patching import supply
-from samedevice.job.state import job
 
 
 def _zero_grad(original: Function, optimizer: Any, set_to_none: bool = True) -> Any:
@@ -38,18 +33,8 @@ def _init_group(original: Function, optimizer: Any, group: dict[str, Any], *list
     return original(optimizer, group, *lists, **named)
 
 
-def _get_value(original: Function, step: Any) -> Any:
-    """Adam reads the step count of each parameter twice."""
-    if type(step) is not Tensor or job.exact_counter or signals.TORCH_CALLED.listeners:
-        return original(step)
-    with modes_off():
-        return step.item()
-
-
 def install() -> None:
     around(torch.optim.Optimizer, "zero_grad")(_zero_grad)
     for kind in (torch.optim.Adam, torch.optim.AdamW):
         if "_init_group" in vars(kind):  # from torch 2.7 on, AdamW inherits it
             around(kind, "_init_group")(_init_group)
-        if "_get_value" in vars(module := sys.modules[kind.__module__]):
-            supply(module, _get_value=functools.partial(_get_value, vars(module)["_get_value"]))
