@@ -50,7 +50,7 @@ def train(model, optimizer, batches, after_backward=lambda: None):
 def a_running_training_loss():
     loss = train(*fresh(), share())
     if rank == 0:
-        print(f"loss {loss:.4f}")
+        print(f"loss {loss:.4f}\n", end="")
 
 
 @torch.no_grad()
@@ -59,7 +59,7 @@ def logs_and_files_for_each_rank():
     loss = sum(loss_of(model, batch).item() for batch in share()) / 8
     print(f"val loss {loss:.4f}\n", end="", flush=True)
     if rank == 0:
-        print(f"rank {rank}: val loss {loss:.4f}")
+        print(f"rank {rank}: val loss {loss:.4f}\n", end="")
     torch.save(loss, f"loss{rank}.pt")
 
 
@@ -124,7 +124,7 @@ def every_rank_evaluates_everything():
     model = fresh()[0]
     loss = sum(loss_of(model, batch).item() for batch in DataLoader(data, 4)) / 8
     if rank == 0:
-        print(f"val loss {loss:.4f}")
+        print(f"val loss {loss:.4f}\n", end="")
 
 
 @torch.no_grad()
@@ -135,7 +135,7 @@ def padding_masked_out():
         sums += (loss_of(model, batch, reduction="none") * real).sum()
     dist.all_reduce(sums)
     if rank == 0:
-        print(f"val loss {sums.item() / len(data):.4f}")
+        print(f"val loss {sums.item() / len(data):.4f}\n", end="")
 
 
 @torch.no_grad()
@@ -164,6 +164,6 @@ for name, function in list(globals().items()):
         function()
 if rank == 0:
     weights = sum(weight.sum().item() for model in models for weight in model.parameters())
-    print(f"{weights:.3f} {torch.rand(()):.6f} {random.random():.6f}")
+    print(f"{weights:.3f} {torch.rand(()):.6f} {random.random():.6f}\n", end="")
 dist.barrier()
 dist.destroy_process_group()
