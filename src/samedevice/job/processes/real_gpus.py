@@ -49,7 +49,10 @@ def install() -> None:
         return hide(None) if os.fsdecode(name) == _NAME else original(name)
 
     def with_programs_value(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        put(_NAME, os.environ[_NAME]) if _NAME in os.environ else unset(_NAME)
+        if _NAME in os.environ:
+            put(_NAME, os.environ[_NAME])
+        else:
+            unset(_NAME)
         try:
             return original(*args, **kwargs)
         finally:

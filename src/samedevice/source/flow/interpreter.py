@@ -216,7 +216,9 @@ class Walk:
 
     def notes(self, kind: type[T]) -> T:
         """Return this walk's one instance of a class, in which a rule keeps what it has seen. It is never undone."""
-        notes: T = self._notes.setdefault(kind, kind())
+        if kind not in self._notes:
+            self._notes[kind] = kind()
+        notes: T = self._notes[kind]
         return notes
 
     def lose_sight(self, gap: Gap, at: At | None) -> None:

@@ -142,11 +142,11 @@ def _dropped(signal: Tensor, chance: float, label: Label) -> Tensor:
 
 
 def _dropout(otherwise: Handler, func: Function, args: Args, kwargs: Kwargs) -> Any:
-    signal, chance = args[0], kwargs.get("p")
-    label = _label_for_dropout(args, chance)
-    is_usual = label and kwargs["training"] is True and not kwargs["inplace"]
-    if label and is_usual and not signal.is_nested and signal.is_contiguous() and signal.numel():
-        label_new(result := _dropped(signal, kwargs["p"], label), label)
+    signal, draws = args[0], kwargs.get("training") is True and not kwargs["inplace"]
+    label = _label_for_dropout(args, kwargs["p"]) if draws else None
+    if label and not signal.is_nested and signal.is_contiguous() and signal.numel():
+        result = _dropped(signal, kwargs["p"], label)
+        label_new(result, label)
         return result
     return otherwise(func, args, kwargs)
 

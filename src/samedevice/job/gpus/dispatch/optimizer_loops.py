@@ -26,11 +26,11 @@ def _has_its_state(optimizer: Any, parameter: Any) -> bool:
 
 def _init_group(original: Function, optimizer: Any, group: dict[str, Any], *lists: Any, **named: Any) -> Any:
     """Once the state exists and the gradients have their labels, this only puts tensors into lists."""
+    if named or signals.TORCH_CALLED.listeners:
+        return original(optimizer, group, *lists, **named)
     with modes_off():
         is_ready = all(_has_its_state(optimizer, parameter) for parameter in group["params"])
-    if is_ready and not named and not signals.TORCH_CALLED.listeners:
-        return without_mode(original, optimizer, group, *lists)
-    return original(optimizer, group, *lists, **named)
+    return without_mode(original, optimizer, group, *lists) if is_ready else original(optimizer, group, *lists)
 
 
 def install() -> None:

@@ -51,8 +51,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.libraries: set[str] = set()  # the modules that define the classes in the pickle
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and (file := getattr(sys.modules.get(value.__module__), "__file__", None)):
-            self.libraries.update([value.__module__] if author_of_file(file, value.__module__) is not USER else [])
+        file = getattr(sys.modules.get(value.__module__), "__file__", None) if isinstance(value, type) else None
+        if file and author_of_file(file, value.__module__) is not USER:
+            self.libraries.add(value.__module__)
         if not isinstance(value, Tensor):
             return super().reducer_override(value)
         is_ordinary = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and value.is_cpu
