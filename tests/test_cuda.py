@@ -2,9 +2,12 @@
 
 import os
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+
+from samedevice.versions import release
 
 
 def test_checks_that_share_one_process(cli):
@@ -44,7 +47,8 @@ def test_visible_devices_count_until_the_driver_starts(rehearse):
         print(*counts, torch.cuda.device_count())
     """
     run = rehearse(source, "--gpus", "64", "train.py")
-    assert run.stdout == "64 2 2\n"
+    # Older releases ask NVML even after the driver has started, and NVML follows the variable.
+    assert run.stdout == "64 2 2\n" or (run.stdout == "64 2 1\n" and release(version("torch")) < (2, 13))
     assert [gpu["index"] for gpu in run.report["gpus"] if gpu["used"]] == [63]
 
 

@@ -58,10 +58,14 @@ def job():
 """
 # Each run is a fork, so that it starts from a process that has not touched the virtual GPUs.
 IN_TURN = """
-import contextlib, json, multiprocessing, os, pathlib, sys, samedevice, torch._dynamo
+import contextlib, gc, json, multiprocessing, os, pathlib, sys, samedevice.api, torch._dynamo
 from job import job
+from samedevice import rules
 from samedevice.events import log
-from samedevice.job import hooks
+from samedevice.job import emulator, hooks
+
+rules.in_order()  # what is imported here, and hidden from the collector, costs the forks no time
+gc.freeze()
 
 def attempt(break_part):
     def run():

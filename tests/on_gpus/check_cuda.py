@@ -109,7 +109,9 @@ def test_memory_statistics():
     tensor = torch.empty(1000, device=2)
     view = tensor[:10]
     del tensor
-    assert torch.cuda.memory_allocated(2) == torch.accelerator.memory_allocated(2) == before + 4096
+    assert torch.cuda.memory_allocated(2) == before + 4096
+    if hasattr(torch.accelerator, "memory_allocated"):
+        assert torch.accelerator.memory_allocated(2) == before + 4096
     del view
     assert (torch.cuda.memory_allocated(2), torch.cuda.max_memory_allocated(2)) == (before, before + 4096)
     assert torch.cuda.mem_get_info(2)[1] == 15094 * 2**20

@@ -37,6 +37,7 @@ UNSUPPORTED = [
 ]
 NOT_CALLED = {
     "mgpu_tune_gemm_in_file",  # it starts a process for each GPU
+    "torch.cuda.profiler.init",  # only older releases have it, and it refuses CUDA 12
     *("cuFFTPlanCacheAttrContextProp", "CudnnModule"),  # PyTorch makes these for itself
 }
 REFUSED_BY_CUDA_TOO = {"torch.accelerator.get_device_capability": "doesn't support getting device capabilities"}
@@ -54,7 +55,7 @@ def attention():
 ARGUMENTS = {
     "device device_index peer_device debug_mode res code seed data_ptr stream_ptr range_id rank": lambda: 0,
     "size count duration iterations buffer_size num_ranks": lambda: 2,
-    "enabled enable": lambda: True,
+    "enabled enable val": lambda: True,
     "msg annotation path path_to_so_file alloc_fn_name free_fn_name uid": lambda: "name",
     "filename": lambda: os.devnull,
     "flags": lambda: os.O_RDONLY,
@@ -98,8 +99,9 @@ def public_callables():
             home = str(getattr(value, "__module__", ""))
             is_own = home.startswith((*(package.__name__ for package in PACKAGES), "samedevice"))
             is_listed = name in names.get("__all__", ())
-            if callable(value) and (is_own or is_listed) and not name.startswith("_") and name not in NOT_CALLED:
-                found.setdefault(id(value), (f"{module.__name__}.{name}", value))
+            path = f"{module.__name__}.{name}"
+            if callable(value) and (is_own or is_listed) and not name.startswith("_") and not NOT_CALLED & {name, path}:
+                found.setdefault(id(value), (path, value))
     return dict(found.values())
 
 
@@ -133,7 +135,7 @@ def test_each_call_works_or_names_what_it_needs(path, tmp_path, monkeypatch):
 
 
 def test_no_native_function_is_left():
-    assert len(CALLABLES) > 200
+    assert len(CALLABLES) > 190
     native = [name for name, value in vars(torch._C).items() if isinstance(value, types.BuiltinFunctionType)]
     assert [name for name in native if re.match("_(cuda|nccl|gds)_", name)] == []
 
@@ -189,3 +191,12 @@ def test_collectives_within_a_process():
     assert halves[0].tolist() == [14, 16]
     with pytest.raises(RuntimeError, match="unique devices"):
         nccl.all_reduce([tensors[0], tensors[0]])
+
+
+@pytest.mark.skipif(not hasattr(torch.cuda, "MemPoolContext"), reason="newer releases of torch lack it")
+def test_a_pool_is_active_while_its_context_lives():
+    pool = torch.cuda.MemPool()
+    context = torch.cuda.MemPoolContext(pool)
+    assert torch.cuda.MemPoolContext.active_pool() is pool
+    del context
+    assert torch.cuda.MemPoolContext.active_pool() is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,6 +54,22 @@ def _use_mem_pool(pool: MemPool, device: Any = None) -> Iterator[None]:
         pool.users -= 1
 
 
+class _ActivePools(list[MemPool]):
+    """The pools of the MemPoolContext objects that are alive, with the newest last."""
+
+
+class MemPoolContext:
+    """Only older releases of torch have this class."""
+
+    def __init__(self, pool: MemPool) -> None:
+        job.lasting[_ActivePools].append(pool)
+        weakref.finalize(self, job.lasting[_ActivePools].remove, pool)
+
+    @staticmethod
+    def active_pool() -> MemPool | None:
+        return next(reversed(job.lasting[_ActivePools]), None)
+
+
 def _host_statistics() -> dict[str, Any]:
     """Pinned memory is not counted."""
     counted = ("allocations", "active_requests", "allocated_bytes", "active_bytes", "reserved_bytes")
@@ -73,6 +90,8 @@ def _set_options(text: str) -> None:
 def install() -> None:
     for module in (cuda, cuda.memory):
         supply(module, MemPool=MemPool, use_mem_pool=_use_mem_pool)
+        if hasattr(module, "MemPoolContext"):
+            supply(module, MemPoolContext=MemPoolContext)
     supply(
         C,
         _cuda_cudaCachingAllocator_raw_alloc=_allocate,
