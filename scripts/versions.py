@@ -72,7 +72,7 @@ def main():
     venv = Environment(os.path.abspath(options.venv) if options.venv else f".venv-torch{options.release}")
     if not options.venv:
         pins = [f"torch=={options.release}.*", f"transformers=={options.transformers}.*"]
-        venv.set_up(*pins, "accelerate", "lightning", "numpy", "peft", python=python, prefer_uv=True)
+        venv.set_up(*pins, "accelerate", "lightning", "numpy", "peft", "trl", python=python, prefer_uv=True)
     if (about := output(venv, "python", "-c", ABOUT)).returncode:
         sys.exit(about.stderr)
     torch, build, *others = about.stdout.split()
