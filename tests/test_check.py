@@ -714,3 +714,36 @@ def test_a_collective_of_one_rank_is_found_in_a_class_that_no_script_runs(cli, t
     assert "missing-collective" in cli("check").stdout
     save(tmp_path / "model.py", source.replace("self.global_rank", "index"))
     assert cli("check").code == 0
+
+
+def options_that_build_models(*names):
+    lines = ["model, options = nn.Linear(4, 1).cuda(), load()"]
+    lines += [f"if options.{name}:\n    model = nn.Linear(4, 1).cuda()" for name in names]
+    return HEAD + "\n".join(lines) + "\n"
+
+
+def test_an_assumed_option_does_not_hide_the_training(tmp_path):
+    training = "if not options.evaluate:\n    model(torch.ones(2, 4)).sum().backward()\n"
+    files = write(tmp_path, {"train.py": options_that_build_models("evaluate", "resume") + training})
+    assert rules_found(files) == {"created-on-cpu"}
+
+
+def test_training_that_no_walk_reaches_is_unchecked(tmp_path):
+    training = "if not options.evaluate:\n    if not options.resume:\n        model(x).sum().backward()\n"
+    source = options_that_build_models("evaluate", "resume") + training
+    [entry] = findings.check(write(tmp_path, {"train.py": source})).unchecked
+    assert "wraps or trains" in entry and entry.endswith(f"train.py:{len(source.splitlines())}")
+
+
+@pytest.mark.parametrize("rank", ["rank=gpu", "rank=node() * 8 + gpu", "init_method='env://'"])
+def test_the_path_of_one_process_shares_no_gpu(tmp_path, rank):
+    source = f"""{HEAD}
+def work(gpu):
+    torch.distributed.init_process_group("nccl", {rank})
+    nn.parallel.DistributedDataParallel(nn.Linear(4, 1).to(gpu), device_ids=[gpu])
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work) if wanted() else work(0)
+"""
+    assert found(write(tmp_path, {"train.py": source})) == []
+    assert "shared-gpu" in rules_found(write(tmp_path, {"train.py": source.replace("to(gpu)", "to(0)")}))

@@ -29,8 +29,3 @@ def edit(walk: Walk) -> edits.Fix | None:
     if not any(line.strip() == "import torch" for line in start.source.lines):
         return None
     return edits.unsafe(edits.insert_after(start, _CALL))
-
-
-def is_shared_by_all_ranks(walk: Walk) -> bool:
-    """Whether a constant index is every rank's. A script that can spawn ranks calls their function with 0 for one."""
-    return not walk.uses("CUDA_VISIBLE_DEVICES") and (walk.context.spawned or not walk.uses("spawn"))

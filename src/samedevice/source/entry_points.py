@@ -8,10 +8,10 @@ from typing import Any
 
 from samedevice.source import lone_classes
 from samedevice.source.flow.events import Listeners, SourceCall
-from samedevice.source.flow.handlers import calls
+from samedevice.source.flow.handlers import calls, functions
 from samedevice.source.flow.handlers.table import HANDLERS
 from samedevice.source.flow.interpreter import Walk
-from samedevice.source.flow.project import Project
+from samedevice.source.flow.project import Gap, Project
 from samedevice.source.flow.values import Class, Const, Function, Scope
 from samedevice.source.flow.vocabulary import spelling
 from samedevice.source.parsing import At, SourceFile
@@ -22,7 +22,7 @@ _GPU_WORDS = frozenset(
     | {"init_process_group", "BCELoss", "binary_cross_entropy", "sync_dist=", "CUDA_VISIBLE_DEVICES", "spawn"}
 )
 _MAY_HAVE_GPU_WORDS = re.compile("|".join(sorted(map(spelling, _GPU_WORDS))))
-_OTHER_MODELS = 4  # The most further walks of a script, each of which follows another model that it can build.
+_OTHER_CHOICES = 4  # The most further walks of a script, each of which takes the other branch of one `if`.
 
 
 def _runs_something(statement: ast.stmt) -> bool:
@@ -62,7 +62,7 @@ def walk_all(project: Project, sources: list[SourceFile], listeners: Listeners) 
     for source in sources:
         first = _walk_script(project, source, listeners)
         ends.append((first.scope, first.undo(0)))
-        for choice in list(dict.fromkeys(first.choices))[:_OTHER_MODELS]:
+        for choice in list(dict.fromkeys(first.choices))[:_OTHER_CHOICES]:
             _walk_script(project, source, listeners, choice).undo(0)
     for scope, written in ends:
         if scope.source.path in project.arguments:
@@ -77,6 +77,8 @@ def walk_all(project: Project, sources: list[SourceFile], listeners: Listeners) 
             if type(value) is Class:
                 lone_classes.walk_through(Walk(project, scope, HANDLERS, listeners), value)
         restoring.undo(0)
+    skipped = project.skipped_branches.items()
+    project.gaps += [(Gap.BRANCH, at) for branch, at in skipped if branch not in project.walked_branches]
 
 
 def _is_defined_in(value: Any, scope: Scope) -> bool:
@@ -103,16 +105,16 @@ def _walk_unreached(walk: Walk, definition: Function | Class) -> None:
     anything = SourceCall.with_anything(at)
     candidates = definition.methods.values() if isinstance(definition, Class) else [definition.node]
     nodes = [node for node in candidates if _is_unreached_gpu_code(walk.project, source, node)]
-    functions: list[Any] = [definition] if nodes and type(definition) is Function else []
+    unreached: list[Any] = [definition] if nodes and type(definition) is Function else []
     if nodes and type(definition) is Class:
         with walk.bounded(at):
             instance = calls.instantiate(walk, definition, anything)
-            functions = [Function(method, definition.scope, definition, instance) for method in nodes]
-    for function in functions:
+            unreached = [Function(method, definition.scope, definition, instance) for method in nodes]
+    for function in unreached:
         mark = len(walk.trail)
         if function.node not in walk.project.walked:
             with walk.bounded(At(source, function.node)):
-                calls.walk_alone(walk, function, anything)
+                functions.walk_alone(walk, function, anything)
                 walk.finish()
         walk.undo(mark)
     walk.undo(0)

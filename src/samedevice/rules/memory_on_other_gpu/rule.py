@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from samedevice.detection import syntax
 from samedevice.detection.jobs import across_ranks, ran_to_end
 from samedevice.detection.logs import OUT_OF_MEMORY
 from samedevice.detection.rule import Rule
@@ -20,6 +21,8 @@ rule = Rule(
     __name__, advice="pass map_location=device to torch.load, and call torch.cuda.set_device before any .cuda()"
 )
 rule.in_log(OUT_OF_MEMORY, position=2)
+
+_OWN_MAP = 'map the model to the rank\'s own GPU, with device_map={"": local_rank}'
 
 
 def _own_gpu(use: GpuUse) -> int:
@@ -40,7 +43,8 @@ def _job(job: Job) -> Iterator[Finding]:
                 )
                 is_placed = {gpu, _own_gpu(use)} <= use.models_on  # A second model may be there on purpose.
                 line = use.first_used.get(gpu), f"first uses GPU {gpu}"
-                yield rule.finding(message, line, of=[use], certain=are_known and not is_placed)
+                advice = _OWN_MAP if "device_map" in syntax.text(line[0]) else ""
+                yield rule.finding(message, line, advice=advice, of=[use], certain=are_known and not is_placed)
 
 
 @rule.on_source(Called("load"))

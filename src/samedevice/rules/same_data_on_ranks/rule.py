@@ -1,5 +1,6 @@
 """Ranks that share a model train on the same samples."""
 
+import ast
 import math
 from collections.abc import Iterator
 
@@ -29,6 +30,7 @@ from samedevice.source.flow.values import (
     is_a,
     parts,
 )
+from samedevice.source.flow.vocabulary import inside
 
 rule = Rule(__name__, advice="give the loader a DistributedSampler")
 
@@ -191,3 +193,28 @@ def _model_called(walk: Walk, call: SourceCall) -> None:
     is_known = is_indexed or is_a(dataset, InstanceKind.DATASET) or type(dataset) is Tensor
     if is_fixed or (is_known and walk.uses("manual_seed")):
         rule.report(walk, "every rank trains on the whole dataset", (loader.at, _UNDIVIDED), (call.at, "trains here"))
+
+
+def _is_only_told_the_epoch(scope: ast.AST, name: str) -> bool:
+    """Returns whether the code calls the variable's set_epoch(), and otherwise only compares it with None."""
+    nodes = inside([scope])
+    told = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "set_epoch"}
+    compared = {node.left for node in nodes if isinstance(node, ast.Compare)}
+    tested = {node.test for node in nodes if isinstance(node, ast.If | ast.IfExp)}
+    reads = {node for node in nodes if isinstance(node, ast.Name) and node.id == name and type(node.ctx) is ast.Load}
+    return bool(reads & told) and reads <= told | compared | tested
+
+
+@rule.on_source(Called("DataLoader"))
+def _loader_made(walk: Walk, call: SourceCall) -> None:
+    if not (dataset := call.written(0, "dataset")) or call.is_open or not walk.uses("DistributedDataParallel"):
+        return
+    if len(call.args) > 3 or call.kwargs.keys() & {"sampler", "batch_sampler"}:
+        return
+    scope = walk.frames[-1].node if walk.frames else walk.project.tree(walk.scope.source)
+    for name, sampler in walk.scope.names.items():
+        if is_a(sampler, InstanceKind.SAMPLER) and sampler.at.source is call.at.source:
+            divided = call._replace(at=sampler.at).written(0, "dataset")
+            if divided and divided.text == dataset.text and _is_only_told_the_epoch(scope, name):
+                lines = (call.at, _UNDIVIDED), (sampler.at, "is never given to a loader")
+                rule.report(walk, "every rank trains on the whole dataset", *lines, advice=f"pass sampler={name}")

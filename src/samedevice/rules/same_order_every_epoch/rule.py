@@ -78,7 +78,10 @@ def _trained(walk: Walk, call: SourceCall) -> None:
         return
     at, loader, loops = iterated
     sampler = loaders.distributed_sampler(loader)
-    if not (sampler and sampler[Fact.SHUFFLES] == Const(True)) or loader[Fact.IS_PREPARED]:
+    if not sampler or loader[Fact.IS_PREPARED]:
+        return
+    is_an_option = sampler[Fact.SHUFFLES] is None and not sampler.cls  # It has no effect after the first epoch.
+    if not (sampler[Fact.SHUFFLES] == Const(True) or is_an_option):
         return
     if len(loops) <= len(sampler[Fact.CREATED_IN_LOOPS] or ()) or loops[-1] not in walk.context.loops:
         return

@@ -71,7 +71,7 @@ def _wrapped(walk: Walk, call: SourceCall) -> None:
     if not (device and walk.facts.get(ProcessFact.NCCL_GROUP_AT)):
         return
     moved = model[Fact.MOVED_AT] if is_a(model, InstanceKind.MODULE) else None
-    if device.index is not None and set_device.is_shared_by_all_ranks(walk):
+    if device.index is not None and not walk.uses("CUDA_VISIBLE_DEVICES"):
         message = f"every rank puts its model on cuda:{device.index}, and NCCL refuses two ranks on one GPU"
         rule.report(walk, message, (call.at, "fails here"), (moved, "moves it there"))
     elif device.bare and set_device.is_missing(walk):

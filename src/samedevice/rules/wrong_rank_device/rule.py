@@ -9,12 +9,14 @@ from samedevice.detection.rule import Rule, Tier
 from samedevice.events.crash import Crash
 from samedevice.events.sites import Arrival
 from samedevice.report.model import Finding
+from samedevice.source.flow import devices
 from samedevice.source.flow.events import Called, Clash, SourceCall, WalkEvent
-from samedevice.source.flow.facts import ProcessFact
+from samedevice.source.flow.facts import Fact, InstanceKind, ProcessFact
 from samedevice.source.flow.interpreter import Walk
 from samedevice.source.flow.values import (
     Items,
     constant,
+    is_a,
 )
 
 rule = Rule(
@@ -75,12 +77,16 @@ def _clash(walk: Walk, clash: Clash) -> bool:
 
 @rule.on_source(Called("DistributedDataParallel"))
 def _wrapped(walk: Walk, call: SourceCall) -> None:
-    ids = call.argument(1, "device_ids")
-    index = constant(ids.values[0]) if type(ids) is Items and len(ids.values) == 1 else None
-    if (
-        type(index) is int
-        and walk.facts.get(ProcessFact.GROUP_ON_SOME_PATH)
-        and set_device.is_shared_by_all_ranks(walk)
-    ):
+    ids, model = call.argument(1, "device_ids"), call.argument(0, "module")
+    if not (type(ids) is Items and len(ids.values) == 1 and walk.facts.get(ProcessFact.GROUP_ON_SOME_PATH)):
+        return
+    if type(index := constant(ids.values[0])) is int and not walk.uses("CUDA_VISIBLE_DEVICES"):
         message = f"device_ids makes every rank send its inputs to cuda:{index}"
         rule.report(walk, message, (call.at, "is the same GPU in every rank"), advice="pass device_ids=[local_rank]")
+    # Under NCCL, the constructor fails first, and shared-gpu says so.
+    elif is_a(model, InstanceKind.MODULE) and not walk.facts.get(ProcessFact.NCCL_GROUP_AT):
+        own, device = devices.named_by(ids.values[0]), model[Fact.DEVICE]
+        if own and own.of_rank and device and device.gpu and devices.are_different(walk, own, device):
+            message = f"every rank puts its model on cuda:{device.index or 0}, and its inputs on its own GPU"
+            lines = (call.at, "sends the inputs there"), (model[Fact.MOVED_AT], "is the same GPU in every rank")
+            rule.report(walk, message, *lines, advice="move the model to the GPU that device_ids names")

@@ -9,8 +9,13 @@ from samedevice.source.flow import modules
 from samedevice.source.flow.facts import Fact, InstanceKind
 from samedevice.source.flow.interpreter import Walk
 from samedevice.source.flow.values import (
+    Class,
+    Const,
+    Function,
     Items,
+    Ref,
     Repeated,
+    Scope,
     Tensor,
     element,
     is_a,
@@ -41,6 +46,12 @@ def members(collection: Any) -> tuple[Any, ...]:
         if type(collection) is Items
         else (collection.value if type(collection) is Repeated else None,)
     )
+
+
+def is_table_of_models(table: Items) -> bool:
+    """A script picks from such a dict by name. The first entry then stands for all, and the rest are walked alone."""
+    kinds = set(map(type, parts(table)))
+    return bool(table.keys) and kinds <= {Class, Function, Ref, Scope, Const} and kinds != {Const}
 
 
 def any_member(walk: Walk, collection: Any) -> Any:

@@ -83,7 +83,7 @@ class Walk:
         self.library_calls = 0  # Counts the calls of torch and the other libraries that the handlers know.
         self.trail: list[tuple[dict[Any, Any], Any, Any]] = []  # The table, key and old value of each write.
         self.facts: dict[ProcessFact | tuple[ProcessFact, Any], Any] = {}
-        self.assumed: dict[str, Any] = {}  # The conditions whose outcome the walk has chosen, by their text.
+        self.assumed: dict[str, Any] = {}  # By a condition's text, the outcome that the walk chose and the `if`.
         self.frames: list[Function] = []
         self.returns: list[Any] = []  # What the current function may return.
         self.yields: list[Any] = []

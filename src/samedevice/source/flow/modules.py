@@ -191,12 +191,23 @@ def fields_of(walk: Walk, batch: Tensor) -> Tensor:
     return replace(batch, device=None) if has_changed else batch
 
 
+def _only_builds(walk: Walk, cls: Class, name: str) -> bool:
+    """Returns whether the method is a part of the constructor: its file names it there, and nowhere else."""
+    if (constructor := cls.methods.get("__init__")) is None or name not in cls.scope.source.lines_of(constructor):
+        return False
+    source = cls.scope.source
+    own = [node for node in inside([constructor]) if type(node) is ast.Attribute and node.attr == name]
+    everywhere = (node for node in inside([walk.project.tree(source)]) if type(node) is ast.Attribute)
+    is_local = bool(own) and sum(node.attr == name for node in everywhere) == len(own)
+    return is_local and walk.project.calls(walk.start, name).keys() <= set(inside([constructor]))
+
+
 def _changed_later(walk: Walk, cls: Class) -> frozenset[str]:
     """Lists the attributes that a method may replace or move, apart from what a walk of forward() would see."""
     if cls.node not in walk.project.changed_attributes:
         found: set[str] = set()
         for name, method in cls.methods.items():
-            if name == "__init__":
+            if name == "__init__" or _only_builds(walk, cls, name):
                 continue
             used = [node for node in inside([method]) if type(node) is ast.Attribute]
             found.update(node.attr for node in used if type(node.ctx) is ast.Store)

@@ -32,9 +32,16 @@ class Gap(Enum):
     """What a walk has left unchecked. The values are the report's words, before the lines."""
 
     TOO_LONG = "calls that are too many to follow, from"
+    BRANCH = "a branch that wraps or trains a model under other options than `check` assumed, from"
     WRAPPER = "a wrapped model, once it is passed to code that `check` cannot follow, at"
     MODEL = "the forward of a model whose class the source does not show, at"
     DEVICE = "a model that is moved to a device which the source does not show, at"
+
+
+class LoopVariables(NamedTuple):
+    assigned: set[str]
+    conditional: set[str]  # The loop uses these under a condition on its own progress.
+    totals: set[str]  # It gives these nothing but Python numbers.
 
 
 class Launch(NamedTuple):
@@ -51,6 +58,9 @@ class Project:
         self.alarms: list[Alarm] = []
         self.gaps: list[tuple[Gap, At]] = []
         self.walked: set[ast.AST] = set()
+        # A branch is known by its first statement. A walk skips one that goes against what it has assumed.
+        self.walked_branches: set[ast.AST] = set()
+        self.skipped_branches: dict[ast.AST, At] = {}
         self.cpu_classes: set[ast.AST] = set()  # The modules that a script runs on the CPU.
         self.placed_classes: set[ast.AST] = set()  # The modules whose forward was walked on a GPU.
         # The functions, with their constant arguments, that had nothing to do with torch.
@@ -58,7 +68,7 @@ class Project:
         self.built_layers: dict[Any, Instance] = {}  # A module as its constructor left it, by its class and arguments.
         self.layer_results: dict[Any, Tensor] = {}  # What a forward() returned, by its class and devices.
         self.steps_taken: dict[Path, int] = {}  # By the file in which the walks started.
-        self.stored_in_loops: dict[ast.AST, tuple[set[str], set[str]]] = {}
+        self.stored_in_loops: dict[ast.AST, LoopVariables] = {}
         self.changed_attributes: dict[ast.AST, frozenset[str]] = {}
         self.modules: dict[Path, Scope | None] = {}
         self.resolved: dict[Imported, Any] = {}

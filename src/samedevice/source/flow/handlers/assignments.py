@@ -10,7 +10,7 @@ from samedevice.source import edits
 from samedevice.source.flow import containers, modules
 from samedevice.source.flow.events import WalkEvent
 from samedevice.source.flow.facts import Fact, InstanceKind, ProcessFact
-from samedevice.source.flow.handlers import expressions, layers, methods
+from samedevice.source.flow.handlers import collection_methods, expressions, layers
 from samedevice.source.flow.interpreter import Walk
 from samedevice.source.flow.values import (
     Const,
@@ -18,6 +18,7 @@ from samedevice.source.flow.values import (
     Instance,
     Items,
     NumpyArray,
+    PythonNumber,
     Rank,
     RankTest,
     Ref,
@@ -34,7 +35,7 @@ from samedevice.source.flow.values import (
 def _store_entry(walk: Walk, target: Any, table: Items, key: Const, value: Any) -> None:
     entries = {**dict(zip(table.keys or (), table.values, strict=True)), key: value}
     changed = containers.collection(walk, Items(tuple(entries.values()), tuple(entries), table.at))
-    methods.replace_collection(walk, target, changed)
+    collection_methods.replace_collection(walk, target, changed)
 
 
 def _note_replaced_weight(walk: Walk, target: ast.Attribute, owner: Any, value: Any) -> None:
@@ -104,7 +105,7 @@ def assign(walk: Walk, target: Any, value: Any) -> None:
                 value,
             )
         if modules.is_module(value) and (is_empty(owner) or type(owner) is Repeated):
-            return methods.grow(walk, target.value, owner, Repeated(value))
+            return collection_methods.grow(walk, target.value, owner, Repeated(value))
         modules.escape(walk, value, owner)
         if owner == Ref("os.environ") and key == Const("CUDA_VISIBLE_DEVICES"):
             walk.tell(WalkEvent.VISIBLE_DEVICES_SET, walk.at(target), value)
@@ -125,10 +126,12 @@ def plain(walk: Walk, node: Any) -> None:
 def augmented(walk: Walk, node: ast.AugAssign) -> None:
     before: Any = walk.evaluate(node.target) if edits.is_simple(node.target) else None
     if type(before) in (Items, Repeated) and isinstance(node.op, ast.Add):
-        methods.grow(walk, node.target, before, walk.evaluate(node.value))
+        collection_methods.grow(walk, node.target, before, walk.evaluate(node.value))
     elif is_a(before, InstanceKind.MODULE):
         layers.add(walk, before, walk.evaluate(node.value))
     else:
         value = expressions.combine(walk, node, node.target, node.value)
+        if on_cpu(before) and type(value) is Tensor and value.device is None and value.origin == before.origin:
+            value = replace(value, device=before.device)  # An operation in place cannot move a tensor.
         if not isinstance(node.target, ast.Subscript):
-            walk.rebind(node.target, value if type(value) is Tensor else None)
+            walk.rebind(node.target, value if type(value) in (Tensor, PythonNumber) else None)

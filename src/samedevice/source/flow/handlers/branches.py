@@ -63,8 +63,7 @@ _STICKY = frozenset(
 )
 # These are needed only by code that uses a process group, which runs only if the branch that starts one was taken.
 _IMPLIED = frozenset({ProcessFact.GROUP_ON_SOME_PATH, ProcessFact.NCCL_GROUP_AT})
-_LAST_CHOICE = "@"
-_WRAPS = frozenset({"DataParallel", "DistributedDataParallel"})
+_MUST_BE_WALKED = frozenset({"DataParallel", "DistributedDataParallel", "backward"})
 
 
 class _Branch(NamedTuple):
@@ -99,29 +98,36 @@ def _against_constant(test: Any) -> tuple[str, type, Any] | None:
     return None
 
 
-def assumed(walk: Walk, test: Any) -> bool | None:
-    """Returns what the walk has already assumed about this condition, or None."""
+def _assumption(walk: Walk, test: Any) -> tuple[bool, Any] | None:
+    """Returns what the walk has assumed about this condition, and the `if` at which it did."""
     if not walk.assumed:
         return None
     test, sign = _positive(test)
-    known = walk.assumed.get(ast.unparse(test))
-    if known is None and (split := _against_constant(test)) and walk.assumed.get(split[0]) is not None:
+    if known := walk.assumed.get(ast.unparse(test)):
+        return known[0] == sign, known[1]
+    if (split := _against_constant(test)) and (known := walk.assumed.get(split[0])):
         with contextlib.suppress(TypeError, KeyError):
-            known = bool(COMPARISONS[split[1]](walk.assumed[split[0]], split[2]))
-    return None if known is None else bool(known) == sign
+            return bool(COMPARISONS[split[1]](known[0], split[2])) == sign, known[1]
+    return None
 
 
-def _assume(walk: Walk, test: Any, holds: bool) -> None:
+def assumed(walk: Walk, test: Any) -> bool | None:
+    """Returns what the walk has already assumed about this condition, or None."""
+    known = _assumption(walk, test)
+    return known[0] if known else None
+
+
+def _assume(walk: Walk, test: Any, holds: bool, choice: Any) -> None:
     test, sign = _positive(test)
     holds = holds == sign
-    walk.write(walk.assumed, ast.unparse(test), holds)
+    walk.write(walk.assumed, ast.unparse(test), (holds, choice))
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == holds:
         for operand in test.values:
-            _assume(walk, operand, holds)
+            _assume(walk, operand, holds, choice)
     elif holds and (split := _against_constant(test)):
         subject, kind, bound = split
-        if kind is ast.Eq or (kind in (ast.Gt, ast.GtE) and bound == 1 + (kind is ast.GtE)):
-            walk.write(walk.assumed, subject, bound + 1 if kind is ast.Gt else bound)
+        if bound is not None and (kind is ast.Eq or (kind in (ast.Gt, ast.GtE) and bound == 1 + (kind is ast.GtE))):
+            walk.write(walk.assumed, subject, (bound + 1 if kind is ast.Gt else bound, choice))
 
 
 def _is_gpu(value: Any) -> bool | None:
@@ -206,11 +212,13 @@ def _sides(walk: Walk, node: Any) -> list[Sequence[Any]]:
     return [node.body, node.orelse or (block[index + 1 :] if leaves else [])]
 
 
-def skip(walk: Walk, branch: Any) -> None:
-    """Asks for another walk if an assumption keeps this one out of a branch that wraps a model."""
-    nodes = branch if isinstance(branch, list) else [branch]
-    if walk.assumed.get(_LAST_CHOICE) and nodes and walk.project.words(walk.scope.source, nodes) & _WRAPS:
-        walk.choices.append(walk.assumed[_LAST_CHOICE])
+def skip(walk: Walk, node: ast.If, holds: bool) -> None:
+    """Asks for another walk if an assumption keeps this one out of a branch that wraps or trains a model."""
+    branch, known = node.orelse if holds else node.body, _assumption(walk, node.test)
+    if known and branch and walk.project.words(walk.scope.source, branch) & _MUST_BE_WALKED:
+        walk.choices.insert(0, known[1])
+        if walk.is_script and not walk.context.muted:
+            walk.project.skipped_branches[branch[0]] = walk.at(branch[0])
 
 
 def walk_both(walk: Walk, node: Any, condition: Any, run: Callable[[Any], tuple[bool, Any]]) -> tuple[bool, Any]:
@@ -256,8 +264,7 @@ def walk_both(walk: Walk, node: Any, condition: Any, run: Callable[[Any], tuple[
     chosen = None if on_rank or not first.continues else _choose(walk, node, triples, since)
     if chosen is not None:
         _follow(walk, first if chosen else second)
-        _assume(walk, node.test, chosen)
-        walk.write(walk.assumed, _LAST_CHOICE, node)
+        _assume(walk, node.test, chosen, node)
         for table, key, (one, other, _) in differences:
             if key in _STICKY:
                 walk.write(table, key, other if one is MISSING else one or (other is not MISSING and other))

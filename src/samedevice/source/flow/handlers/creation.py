@@ -87,3 +87,11 @@ def tensor(walk: Walk, call: SourceCall) -> Tensor:
     how = Placed.MOVED if device and (device.gpu or "device" in call.kwargs) else Placed.CREATED
     learns = call.kwargs.get("requires_grad") == Const(True)
     return Tensor(device, _least_dims(call), Provenance(how, call.at), learns=learns, rows=_rows(call))
+
+
+def sparse(call: SourceCall) -> Tensor | None:
+    """A sparse tensor lies where its values do."""
+    values = call.argument(1, "values")
+    if type(values) is not Tensor or call.kwargs.keys() & {"device", "**"}:
+        return None
+    return Tensor(values.device, 1, values.origin, presumed=values.presumed)

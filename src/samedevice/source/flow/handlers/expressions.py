@@ -15,7 +15,6 @@ from samedevice.source.flow.facts import Fact, InstanceKind, ProcessFact
 from samedevice.source.flow.handlers import attributes, branches, calls, imports, ranks, tensors, texts
 from samedevice.source.flow.interpreter import MISSING, Walk
 from samedevice.source.flow.values import (
-    Class,
     Const,
     Device,
     Function,
@@ -35,7 +34,6 @@ from samedevice.source.flow.values import (
     constant,
     is_a,
     on_gpu,
-    parts,
 )
 
 _BUILTINS = (
@@ -207,11 +205,9 @@ def _subscript(walk: Walk, node: ast.Subscript) -> Any:
             return held.values[held.keys.index(key)] if key in held.keys else None
         is_index = type(key.value) is int and -len(held.values) <= key.value < len(held.values)
         return held.values[key.value] if is_index else None
-    members = containers.members(owner)
-    kinds = {type(leaf) for member in members for leaf in parts(member)}
-    if type(held) is Items and held.keys and kinds <= {Class, Function, Ref, Scope, Const} and kinds != {Const}:
-        return members[0]  # It is a table of models, and the others are checked on their own.
-    member = containers.typical(walk, members)
+    if type(owner) is Items and containers.is_table_of_models(owner):
+        return owner.values[0]
+    member = containers.typical(walk, containers.members(owner))
     return Repeated(member) if isinstance(node.slice, ast.Slice) else member
 
 

@@ -55,6 +55,7 @@ _CONVERTS = _DEFERS_TO_A_TENSOR | frozenset(
         "unravel_index vstack where",
     )
 )
+_ADAPTS = re.compile(r"peft\.(get_peft_model|prepare_model_for_\w+_training)")
 _TOKENIZER = re.compile(r"transformers\.\w*Tokenizer(Fast)?(\.from_pretrained)?")
 
 
@@ -131,6 +132,8 @@ def call(walk: Walk, call: SourceCall) -> Any:
     first: Any = next(iter(call.args), None)
     if path == "copy.deepcopy" and (modules.is_module(first) or type(first) is Tensor):
         return modules.copied(walk, first) if modules.is_module(first) else first
+    if package == "peft" and _ADAPTS.fullmatch(path) and is_a(model := call.argument(0, "model"), InstanceKind.MODULE):
+        return model  # The adapters lie where the model does, and its attributes are passed on.
     if path in ("collections.OrderedDict", "munch.Munch"):
         return builtins.dictionary(walk, call)
     if package == "einops" and type(first) is Tensor:

@@ -26,6 +26,7 @@ def run(walk: Walk, module: Instance, call: SourceCall) -> None:
         walk.write(module.attributes, name, Rank())
     _call_hook(walk, module, "setup", call)
     modules.move(walk, module, GPU)
+    walk.write(module.attributes, "_device", GPU)
     _call_hook(walk, module, "on_fit_start", call)
     for step, stage in _STAGES.items():
         for layer in modules.with_submodules(module):

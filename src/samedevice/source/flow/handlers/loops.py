@@ -8,12 +8,15 @@ from typing import Any
 from samedevice.source.flow import containers, modules
 from samedevice.source.flow.events import WalkEvent
 from samedevice.source.flow.interpreter import Walk
+from samedevice.source.flow.project import LoopVariables
 from samedevice.source.flow.values import (
     Const,
     Instance,
     Items,
+    PythonNumber,
     Repeated,
     Template,
+    constant,
     on_cpu,
     parts,
 )
@@ -22,9 +25,33 @@ from samedevice.source.flow.vocabulary import inside
 _UNROLLED = 4
 
 
-def _stored_in(loop: Any) -> tuple[set[str], set[str]]:
-    """Returns the variables that a loop assigns to, and those that it uses under a condition on its own progress."""
+def _is_number(node: Any, name: str) -> bool:
+    """Returns whether the expression is a Python number, provided that the variable `name` holds one."""
+    if type(node) is ast.BinOp:
+        return _is_number(node.left, name) and _is_number(node.right, name)
+    if type(node) is ast.Call:
+        is_count = getattr(node.func, "attr", "") == "size" and len(node.args) == 1
+        is_built_in = getattr(node.func, "id", "") in ("len", "int", "float")
+        return is_count or is_built_in or getattr(node.func, "attr", "") in ("item", "numel")
+    if type(node) is ast.Subscript:
+        return getattr(node.value, "attr", "") == "shape" and type(node.slice) is ast.Constant
+    return type(getattr(node, "value", None)) in (int, float) or getattr(node, "id", None) == name
 
+
+def _totals(nodes: list[Any]) -> set[str]:
+    """Returns the variables that are given nothing but Python numbers."""
+    counting = {
+        target
+        for node in nodes
+        if type(node) in (ast.Assign, ast.AugAssign)
+        for target in getattr(node, "targets", None) or [node.target]
+        if type(target) is ast.Name and _is_number(node.value, target.id)
+    }
+    stores = (node for node in nodes if type(node) is ast.Name and type(node.ctx) is ast.Store)
+    return {target.id for target in counting} - {node.id for node in stores if node not in counting}
+
+
+def _stored_in(loop: Any) -> LoopVariables:
     def names(nodes: list[Any], context: type) -> set[str]:
         named = (node for node in nodes if type(node) in (ast.Name, ast.Attribute) and type(node.ctx) is context)
         return {node.id if type(node) is ast.Name else f".{node.attr}" for node in named}
@@ -33,7 +60,7 @@ def _stored_in(loop: Any) -> tuple[set[str], set[str]]:
     changing = names([*nodes, *inside([getattr(loop, "target", loop.body[0])])], ast.Store)
     conditions = (node for node in nodes if type(node) is ast.If or type(node) is ast.IfExp)
     special = [node for node in conditions if names(inside([node.test]), ast.Load) & changing]
-    return names(nodes, ast.Store), names(inside(special), ast.Load)
+    return LoopVariables(names(nodes, ast.Store), names(inside(special), ast.Load), _totals(nodes))
 
 
 def _forget_first_values(walk: Walk, node: Any) -> None:
@@ -41,12 +68,14 @@ def _forget_first_values(walk: Walk, node: Any) -> None:
     names, stored = walk.scope.names, walk.project.stored_in_loops
     if node not in stored:
         stored[node] = _stored_in(node)
-    assigned, conditional = stored[node]
+    assigned, conditional, totals = stored[node]
     for name in assigned:
         value: Any = names.get(name)
         if type(value) is Items and value.values:
             layer = containers.typical(walk, value.values)
             walk.write(names, name, Repeated(layer) if modules.is_module(layer) else None)
+        elif type(value) is PythonNumber or type(constant(value)) in (int, float):
+            walk.write(names, name, PythonNumber(walk.at(node)) if name in totals else None)
         elif type(value) in (Const, Template) or (name in conditional and on_cpu(value) and not value.loader):
             walk.write(names, name, None)
 

@@ -40,11 +40,20 @@ def _context(call: SourceCall, **changes: Any) -> Instance:
     return Instance(InstanceKind.CONTEXT, call.at, attributes={Fact.CONTEXT_CHANGES: changes})
 
 
+def _is_alone(walk: Walk, call: SourceCall) -> bool:
+    """A script that can spawn ranks also calls their function directly, with a constant rank, to run one process."""
+    rank = call.kwargs.get("rank")
+    if call.kwargs.get("world_size") == Const(1) or type(rank) is Const:
+        return True
+    may_be_launched = type(rank) is Rank or walk.context.spawned or not walk.is_script
+    return not may_be_launched and bool(walk.project.calls(walk.start, "spawn"))
+
+
 def _init_process_group(walk: Walk, call: SourceCall) -> None:
     backend, rank = constant(call.argument(0, "backend")), call.written(KEYWORD_ONLY, "rank")
     if rank and type(call.kwargs["rank"]) not in (Const, Rank):
         walk.rebind(rank.node, Rank())
-    if call.kwargs.get("world_size") == Const(1) or type(call.kwargs.get("rank")) is Const:  # One process runs this.
+    if _is_alone(walk, call):
         return walk.write(walk.facts, ProcessFact.MAY_HAVE_GROUP, True)
     for fact in (ProcessFact.PROCESS_GROUP_AT, ProcessFact.GROUP_ON_SOME_PATH, ProcessFact.MAY_HAVE_GROUP):
         walk.write(walk.facts, fact, call.at)
@@ -213,6 +222,8 @@ def call(walk: Walk, call: SourceCall) -> Any:
         return layers.of_torch(walk, call)
     if path.startswith("torch.optim."):
         return _optimizer(call)
+    if path == "torch.sparse_coo_tensor" or (path.startswith("torch.sparse.") and name.endswith("Tensor")):
+        return creation.sparse(call)
     if path.startswith("torch.fft.") and "freq" not in name:
         return tensors.operate(walk, call._replace(name="reshape"))
     if name in operations.ALL and path.rpartition(".")[0] in ("torch", "torch.nn.functional", "torch.linalg"):

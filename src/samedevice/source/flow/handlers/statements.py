@@ -54,6 +54,12 @@ def _expression(walk: Walk, node: ast.Expr) -> None:
             walk.rebind(subject, replace(before, device=common(before.device, result.device)))
 
 
+def _branch(walk: Walk, body: list[Any]) -> bool:
+    if not walk.context.muted:
+        walk.project.walked_branches.update(body[:1])
+    return walk.execute(body)
+
+
 def _if(walk: Walk, node: ast.If) -> bool:
     if isinstance(node.test, ast.Compare) and getattr(node.test.left, "id", "") == "__name__":
         with walk.within(on_import=None):
@@ -62,9 +68,9 @@ def _if(walk: Walk, node: ast.If) -> bool:
     if (holds := branches.truth(condition)) is None:
         if (holds := branches.assumed(walk, node.test)) is None:
             walk.position = position
-            return branches.walk_both(walk, node, condition, lambda body: (walk.execute(body), None))[0]
-        branches.skip(walk, node.orelse if holds else node.body)
-    return walk.execute(node.body if holds else node.orelse)
+            return branches.walk_both(walk, node, condition, lambda body: (_branch(walk, body), None))[0]
+        branches.skip(walk, node, holds)
+    return _branch(walk, node.body if holds else node.orelse)
 
 
 def _with(walk: Walk, node: Any) -> bool:
@@ -102,7 +108,9 @@ def _try(walk: Walk, node: Any) -> bool:
         written = walk.undo(mark)
         for (_, key), (table, value) in written.items() if recovers else ():
             if type(table.get(key)) not in (Ref, Imported):  # Ignore the fallback for a missing import.
-                walk.write(table, key, common(table.get(key), value))
+                # `next(batches)` is often retried in a handler, which is also the first to make the iterator.
+                is_retried = table.get(key) is None and type(value) is Tensor and value.loader
+                walk.write(table, key, value if is_retried else common(table.get(key), value))
         continues, mark = continues or recovers, len(walk.trail)
     return walk.execute(node.finalbody) and continues
 
