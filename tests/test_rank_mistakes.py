@@ -21,7 +21,55 @@ import torch
 from torch import nn
 device = "cuda" if torch.cuda.is_available() else "cpu"
 """
+PARTLY_SHARDED = (
+    RANKS
+    + """
+from torch.distributed.fsdp import fully_shard
+model = nn.Sequential(fully_shard(net), nn.Linear(2, 2).cuda())
+"""
+)
+AFTER_A_FORWARD = PARTLY_SHARDED + "with torch.no_grad():\n    fully_shard(model)(x)\n"
+ONE_STEP = "\nmodel(x).sum().backward()\noptimizer.step()\n"
+EPOCHS = (
+    RANKS
+    + """
+data = torch.rand(22, 2)
+shares = torch.utils.data.DistributedSampler(data)
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def train():
+    total = 0.0
+    for batch in torch.utils.data.DataLoader(data, 4, sampler=shares):
+        optimizer.zero_grad()
+        loss = model(batch.cuda()).square().mean()
+        loss.backward()
+        optimizer.step()
+        total += loss.item() * len(batch)
+    return total / len(data)
+for epoch in range(2):
+    shares.set_epoch(epoch)
+    mean = train()
+    if rank == 0:
+        print(f"epoch {epoch}: {mean:.5f}")  # shown
+"""
+)
 MISTAKES = {
+    "a rank's losses are divided by the whole dataset": (EPOCHS, "one-rank-metric", "len(sampler)"),
+    "the size of the dataset is in a variable": (
+        EPOCHS.replace("return total / len(data)", "size = len(data)\n    total /= size\n    return total"),
+        "one-rank-metric",
+        "whole dataset, 22",
+    ),
+    "a device map names another rank's GPU": (
+        RANKS
+        + """
+from accelerate import dispatch_model
+dispatch_model(nn.Sequential(nn.Linear(2, 2)), device_map={"": 1 - rank})  # shown
+dist.all_reduce(x)
+""",
+        "memory-on-other-gpu",
+        "local_rank",
+    ),
     "every rank makes the folder": (RANKS + 'os.mkdir("run")  # shown', "file-race", "exist_ok=True"),
     "a writer is None on the other ranks": (
         RANKS + "notes = [] if rank == 0 else None  # shown\nnotes.append(1)",
@@ -64,6 +112,16 @@ optimizer.step()
 """,
         "untrained-parameter",
         "after sharding",
+    ),
+    "the optimizer is older than some of the shards": (
+        PARTLY_SHARDED + "optimizer = torch.optim.SGD(model.parameters(), 0.1)  # shown\nfully_shard(model)" + ONE_STEP,
+        "untrained-parameter",
+        "2 parameters that FSDP has replaced",
+    ),
+    "the optimizer is built while parameters are gathered": (
+        AFTER_A_FORWARD + "optimizer = torch.optim.SGD(model.parameters(), 0.1)  # shown" + ONE_STEP,
+        "untrained-parameter",
+        "reshard()",
     ),
     "only the dst rank knows the total": (
         RANKS
@@ -297,6 +355,25 @@ nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 optimizer.step()
 """
     rehearse(RANKS + source, *torchrun(2), "train.py").assert_clean()
+
+
+@pytest.mark.parametrize(
+    "mean", ["total / len(shares)", "(dist.all_reduce(t := torch.tensor(total).cuda()), t.item() / len(data))[1]"]
+)
+def test_a_training_loss_that_is_divided_rightly_is_clean(rehearse, mean):
+    run = rehearse(EPOCHS.replace("total / len(data)", mean), *torchrun(2), "train.py")
+    assert (run.code, run.notes) == (0, []), run.stderr
+
+
+def test_a_loss_that_is_scaled_by_the_number_of_ranks_for_backward_is_clean(rehearse):
+    source = EPOCHS.replace("loss.backward()", "(loss * 2).backward()").replace("len(data)", "len(shares)")
+    run = rehearse(source, *torchrun(2), "train.py")
+    assert (run.code, run.notes) == (0, []), run.stderr
+
+
+def test_an_optimizer_that_is_built_after_reshard_is_clean(rehearse):
+    source = AFTER_A_FORWARD + "model.reshard()\noptimizer = torch.optim.SGD(model.parameters(), 0.1)" + ONE_STEP
+    rehearse(source, *torchrun(2), "train.py").assert_clean()
 
 
 def test_each_rank_makes_only_its_own_group(rehearse):

@@ -212,6 +212,27 @@ class SteppedInVain(Revised):
 
 
 @dataclass(eq=False, repr=False)
+class LossDiluted(Event):
+    """A printed number equals the sum of this rank's training losses, divided by the size of the whole dataset."""
+
+    stack: list[Site]
+    loader: Site | None
+    text: str
+    samples: int
+    whole: int
+
+
+@dataclass(eq=False, repr=False)
+class ShardsMissed(Event):
+    """Shards of FSDP2 have gradients, and an optimizer that steps holds other copies of those parameters."""
+
+    optimizer: Site | None
+    sharded: Site | None
+    count: int
+    gathered: bool  # it holds the copies that a forward gathered, and not the originals
+
+
+@dataclass(eq=False, repr=False)
 class ShardsClipped(Event):
     """Gradients were clipped by the norm of this rank's shards alone."""
 

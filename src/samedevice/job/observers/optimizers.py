@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from samedevice.events.sites import Site
@@ -22,6 +23,11 @@ class MadeAt(weakref.WeakKeyDictionary[Optimizer, Site | None]):
 
 class StateMadeAt(weakref.WeakKeyDictionary[Optimizer, Site | None]):
     """The line that loaded each optimizer's state, or else that of its first step."""
+
+
+def weights_of(*optimizers: Optimizer) -> list[Tensor]:
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    return [weight for group in groups for weight in group["params"]]
 
 
 def _on_made(result: None, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:

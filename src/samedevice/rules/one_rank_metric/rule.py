@@ -4,12 +4,12 @@ import ast
 import math
 from collections.abc import Iterator
 
-from samedevice.detection import dataflow, origins
+from samedevice.detection import dataflow, origins, syntax
 from samedevice.detection.jobs import overlap, ran_to_end
 from samedevice.detection.rule import Rule
 from samedevice.events import numbers
 from samedevice.events.crash import Crash
-from samedevice.events.evidence import Pass, Reported, ShareWritten, Wrote
+from samedevice.events.evidence import LossDiluted, Pass, Reported, ShareWritten, Wrote
 from samedevice.events.job import Job
 from samedevice.events.made_up import Question, Unanswered
 from samedevice.report.model import Finding
@@ -56,6 +56,43 @@ def _predictions(job: Job) -> Iterator[Finding]:
                 advice="gather the predictions from all ranks, and write the gathered list",
                 of=[written],
             )
+
+
+@rule.on_job
+def _training_loss(job: Job) -> Iterator[Finding]:
+    """Digits can agree by chance, so the source must also show the division, and one match alone is only a note."""
+    matches = [match for match in job.all(LossDiluted) if _divides_by_dataset(match)]
+    if alike := [match for match in matches if match.stack[-1] == matches[0].stack[-1]]:
+        first = alike[0]
+        yield rule.finding(
+            f"{first.text} is the loss of rank {first.rank}'s {first.samples:,} training samples, divided by the size "
+            f"of the whole dataset, {first.whole:,}",
+            (first.stack[-1], "reports it"),
+            (first.loader, "gives each rank a share"),
+            advice="all_reduce the sum before dividing it, or divide by len(sampler)",
+            of=alike,
+            certain=len(alike) > 1,
+        )
+
+
+def _divides_by_dataset(match: LossDiluted) -> bool:
+    """Whether a divisor behind the number is the length of a loader's `.dataset`, or of what this loader was given."""
+    made = syntax.statement(match.loader)
+    calls = [node for node in syntax.own_nodes(made) if isinstance(node, ast.Call)] if made else []
+    datasets = {ast.unparse(call.args[0]) for call in calls if call.args and "Loader" in ast.unparse(call.func)}
+    statements = origins.behind(match.stack)
+
+    def is_size(node: ast.AST) -> bool:
+        is_length = isinstance(node, ast.Call) and ast.unparse(node.func) == "len" and len(node.args) == 1
+        measured = ast.unparse(node)[len("len(") : -1]
+        return is_length and (measured in datasets or measured.endswith(".dataset"))
+
+    assignments = [statement.node for statement in statements if isinstance(statement.node, ast.Assign)]
+    names = {ast.unparse(node.targets[0]) for node in assignments if is_size(node.value)}
+    nodes = (node for statement in statements for node in (statement.node, *statement.parts))
+    quotients = [node for node in nodes if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Div)]
+    divisors = [node.right if isinstance(node, ast.BinOp) else node.value for node in quotients]
+    return any(is_size(divisor) or ast.unparse(divisor) in names for divisor in divisors)
 
 
 def _passes_behind(job: Job, result: Reported | ShareWritten) -> list[Pass]:

@@ -1,12 +1,12 @@
 """A parameter gets gradients, and no optimizer updates it."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from samedevice.detection.jobs import stepped_in_vain
 from samedevice.detection.rule import Rule
-from samedevice.events.evidence import Untrained, WhyUntrained
+from samedevice.events.evidence import ShardsMissed, SteppedInVain, Untrained, WhyUntrained
 from samedevice.events.job import Job
 from samedevice.report import summary
 from samedevice.report.model import Finding
@@ -54,15 +54,34 @@ def _job(job: Job) -> Iterator[Finding]:
 
 
 @rule.on_job
-def _built_before_sharding(job: Job) -> Iterator[Finding]:
-    if events := [event for event in stepped_in_vain(job) if event.sharded]:
+def _shards_missed(job: Job) -> Iterator[Finding]:
+    missed = job.all(ShardsMissed)
+    if missed and missed[0].gathered:
         yield rule.finding(
-            "the optimizer holds parameters that FSDP has replaced, so they get no gradient and nothing is trained",
-            (events[0].optimizer, "built here, from the original parameters"),
-            (events[0].sharded, "FSDP replaces them here"),
-            advice="build the optimizer after sharding the model, from the sharded model's parameters()",
-            of=events,
+            f"the optimizer holds {summary.count(missed[0].count, 'parameter')} in the form that a forward gathered, "
+            "so the shards get the gradients and are never trained",
+            (missed[0].optimizer, "built here, while the parameters are still gathered"),
+            (missed[0].sharded, "FSDP shards them here"),
+            advice="build the optimizer before the first forward, or call reshard() on the model first",
+            of=missed,
         )
+    elif events := [event for event in stepped_in_vain(job) if event.sharded]:
+        yield _built_too_early(
+            "parameters that FSDP has replaced, so they get no gradient and nothing is trained", events
+        )
+    elif missed:
+        replaced = summary.count(missed[0].count, "parameter")
+        yield _built_too_early(f"{replaced} that FSDP has replaced, so that part of the model is never trained", missed)
+
+
+def _built_too_early(held: str, events: Sequence[SteppedInVain | ShardsMissed]) -> Finding:
+    return rule.finding(
+        f"the optimizer holds {held}",
+        (events[0].optimizer, "built here, from the original parameters"),
+        (events[0].sharded, "FSDP replaces them here"),
+        advice="build the optimizer after sharding the model, from the sharded model's parameters()",
+        of=events,
+    )
 
 
 @rule.on_source(WalkEvent.ATTRIBUTE_SET)

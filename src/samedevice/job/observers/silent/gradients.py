@@ -17,7 +17,7 @@ from samedevice.job.gpus.compat import in_backward, modes_off
 from samedevice.job.hooks import listen
 from samedevice.job.observers import sharding
 from samedevice.job.observers.graphs import nodes_behind
-from samedevice.job.observers.optimizers import MadeAt
+from samedevice.job.observers.optimizers import MadeAt, weights_of
 from samedevice.job.observers.silent import checksums, outbox
 from samedevice.job.observers.unanswered import can_answer
 from samedevice.job.state import job
@@ -46,10 +46,6 @@ def _on_collective(facts: Collective, ranks: list[int], inputs: list[Tensor], ou
         watch.gathered = facts.origin.site
 
 
-def _weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
 def _is_zero(gradient: Tensor) -> bool:
     return checksums.is_plain(gradient) and can_answer(Question.GATHERED, gradient) and not gradient.any()
 
@@ -58,7 +54,7 @@ def _note_gradients(optimizer: torch.optim.Optimizer) -> None:
     watch = job.program[_Watch]
     if not watch.has_gradients:
         with modes_off():
-            gradients = (weight.grad for weight in _weights(optimizer) if weight.grad is not None)
+            gradients = (weight.grad for weight in weights_of(optimizer) if weight.grad is not None)
             watch.has_gradients = any(not (watch.crosses_collective and _is_zero(gradient)) for gradient in gradients)
         if watch.has_gradients and watch.record:
             watch.record.withdrawn = True
@@ -66,7 +62,7 @@ def _note_gradients(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _replaced_at(optimizer: torch.optim.Optimizer) -> Site | None:
-    models, held = job.lasting[sharding.Sharded], set(map(id, _weights(optimizer)))
+    models, held = job.lasting[sharding.Sharded], set(map(id, weights_of(optimizer)))
     if any(id(weight) in held for model in models for weight in model.parameters()):
         return None
     return next((known.site for known in models.values()), None)

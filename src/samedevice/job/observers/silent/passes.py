@@ -48,6 +48,11 @@ class _Passes:
     def __init__(self) -> None:
         self.counts: Counter[Site | None] = Counter()  # by the line that made the loader
         self.starting: _RunningPass | None = None  # workers get their first indices before the iterator is returned
+        self.latest_batch: flows.Flow | None = None
+
+
+def latest_batch() -> flows.Flow | None:
+    return job.program[_Passes].latest_batch
 
 
 def current_loader() -> Site | None:
@@ -122,6 +127,7 @@ def _take(running: _RunningPass, batch: Any) -> None:
         facts.took_last = facts.batches == running.length
         flow = flows.Flow(facts, rows, facts.batches, padded=bool(facts.repeats) and facts.took_last)
         job.program[Flows].text_batch = None if tensors else flow
+        job.program[_Passes].latest_batch = flow
         for tensor in tensors:
             flows.put(tensor, flow)
     if facts.number <= _PASSES:

@@ -21,7 +21,7 @@ from samedevice.job.gpus.tensors.labels import gpu_of, slot_of
 from samedevice.job.hooks import after, listen
 from samedevice.job.observers import modules, sharding
 from samedevice.job.observers.graphs import leaves_behind
-from samedevice.job.observers.optimizers import MadeAt
+from samedevice.job.observers.optimizers import MadeAt, weights_of
 from samedevice.job.observers.silent import checksums, outbox
 from samedevice.job.state import job
 
@@ -43,8 +43,7 @@ class _Search:
 
 
 def _optimized() -> dict[int, Tensor]:
-    groups = (group for optimizer in job.lasting[MadeAt] for group in getattr(optimizer, "param_groups", ()))
-    return {id(weight): weight for group in groups for weight in group["params"]}
+    return {id(weight): weight for weight in weights_of(*job.lasting[MadeAt])}
 
 
 def _held_by_models() -> set[int]:
