@@ -1,6 +1,7 @@
 """Set up .venv, and run the linters and the tests. Arguments that are not listed here go to pytest."""
 
 import argparse
+import os
 import sys
 
 from environment import TORCH, Environment
@@ -31,6 +32,7 @@ selection = ["--cold"] if options.all else ["-m", "not slow and not exhaustive" 
 tests = [
     # With PYTHONDONTWRITEBYTECODE set, every process of every job would otherwise compile these again.
     ["python", "-m", "compileall", "-q", "src", "tests/helpers"],
-    ["pytest", "-q", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal", *selection, *for_pytest],
+    # Many tests wait, as for a hang, so one worker more than there are cores keeps those busy.
+    ["pytest", "-q", "-n", str(min((os.cpu_count() or 1) + 1, 4)), "--dist", "worksteal", *selection, *for_pytest],
 ]
 sys.exit(any(venv.run(*command).returncode for command in (LINTERS if options.lint else LINTERS + tests)))

@@ -10,11 +10,12 @@ from samedevice.versions import release
 
 TOOLS, RECORDED = SCRIPTS / "oracle", TESTS / "oracle"
 OTHER_TABLES = ("out", "backward", "autocast")
-
-
-@pytest.mark.skipif(
-    release(version("torch")) < (2, 13), reason="scripts/versions.py judges the probes that differ there"
+as_recorded = pytest.mark.skipif(
+    release(version("torch")) < (2, 13), reason="older CUDA code differs; see docs/versions.md"
 )
+
+
+@as_recorded
 def test_every_probe_agrees(cli):
     run = cli("run", TOOLS / "probes.py", RECORDED / "device-rules.jsonl")
     assert run.stdout == "438 of 438 agree\n"
@@ -29,9 +30,10 @@ def compare(cli, *words):
 
 
 @pytest.mark.slow
+@as_recorded
 def test_every_operator_agrees(cli):
     [(agree, total, false_alarms)], output = compare(cli, RECORDED / "placements.tsv.gz")
-    assert total > 8500
+    assert total > 9000
     assert (agree, false_alarms) == (total, 0), output
 
 
