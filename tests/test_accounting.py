@@ -49,6 +49,7 @@ def script(rehearse, tmp_path):
         "nohup no-such-launcher",
     ],
 )
+@pytest.mark.slow
 def test_a_command_that_cannot_start_is_named_with_its_line(script, line):
     assert_doubt(script(f"python train.py\n{line}\necho done"), "at job.sh:2 was not found")
 
@@ -103,10 +104,12 @@ def test_our_nvidia_smi_survives_a_reader_that_stops_early(script):
         ("python train.py; python typo.py; true", "", "`python typo.py` exited with status 2"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_that_the_shell_hides_is_not_clean(script, line, ending, doubt):
     assert_doubt(script(line, f"step()\n{ending}"), doubt)
 
 
+@pytest.mark.slow
 def test_statuses_that_mean_no_failure_are_clean(script):
     source = """
         step()
@@ -144,6 +147,7 @@ def test_what_never_ends_in_the_background_is_named(script):
 @pytest.mark.parametrize(
     "start", ["subprocess.run(command, env={'A': 'b'})", "os.environ.clear(); os.execve(command[0], command, {})"]
 )
+@pytest.mark.slow
 def test_a_child_with_its_own_environment_has_the_gpus(rehearse, start):
     source = f"""
         step()
@@ -155,11 +159,13 @@ def test_a_child_with_its_own_environment_has_the_gpus(rehearse, start):
     assert rehearse(program(source)).rules == ["created-on-cpu"]
 
 
+@pytest.mark.slow
 def test_a_python_that_escapes_is_named(script):
     run = script(f"python train.py\nenv -i {sys.executable} -c 'import torch, time; time.sleep(1)'")
     assert_doubt(run, "ran without virtual GPUs")
 
 
+@pytest.mark.slow
 def test_workers_that_are_ended_while_they_wait_are_clean(rehearse):
     source = """
         def serve(requests, answers):
@@ -188,6 +194,7 @@ def test_workers_that_are_ended_while_they_wait_are_clean(rehearse):
     ("method", "wait", "doubt"),
     [("fork", "started.wait()", "before it had finished"), ("spawn", "pass", "before it had started train()")],
 )
+@pytest.mark.slow
 def test_a_worker_that_is_ended_at_work_is_not_clean(rehearse, method, wait, doubt):
     source = f"""
         def train(started):
@@ -222,6 +229,7 @@ def test_events_that_cannot_be_written_are_missed(rehearse):
     assert_doubt(rehearse(program(source)), "could not report all that it did")
 
 
+@pytest.mark.slow
 def test_ranks_that_are_never_joined_are_not_clean(rehearse):
     source = """
         def train(rank):

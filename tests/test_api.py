@@ -31,6 +31,7 @@ def test_blocks_in_a_process_that_has_used_torch(python):
     assert run.code == 0, run.stdout
 
 
+@pytest.mark.slow
 def test_torch_may_be_imported_inside_the_block(python):
     source = """
         import sys, samedevice

@@ -15,7 +15,6 @@ COLD = {
     "cuda-in-forked-worker",
     "early-stop-on-one-rank",
     "generate-called-on-data-parallel",
-    "lightning-sync-dist-on-rank-zero",
     "perplexity-index-left-on-cpu",
     "run-folder-named-by-each-ranks-clock",
     "unused-parameters",

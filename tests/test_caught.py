@@ -260,6 +260,7 @@ def test_work_that_was_never_done_is_a_finding(rehearse, source):
 
 
 @pytest.mark.parametrize("source", HARMLESS.values(), ids=HARMLESS)
+@pytest.mark.slow
 def test_a_probe_or_a_fallback_that_works_is_clean(rehearse, source):
     rehearse(START + textwrap.dedent(source) + "\ntrain()").assert_clean()
 

@@ -265,6 +265,7 @@ FILE_FORMATS = {
 
 
 @pytest.mark.parametrize("form", FILE_FORMATS.values(), ids=FILE_FORMATS)
+@pytest.mark.slow
 def test_a_fix_keeps_the_file_format_and_fixing_twice_changes_nothing(cli, tmp_path, form):
     (file,) = write(tmp_path, {"a.py": form(BROKEN)})
     file.chmod(0o750)
@@ -368,6 +369,7 @@ def test_check_never_imports_torch(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_randomly_spliced_programs_never_crash_check_and_stay_valid_when_fixed(tmp_path, seed):
     rng = random.Random(seed)
     trees = [ast.parse((case / "broken.py").read_text()) for case in CASES]

@@ -104,6 +104,7 @@ def rules_in(folder, files):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("change", [renamed, reformatted, commented, beside_other_files, moved_into_a_function])
+@pytest.mark.slow
 def test_a_harmless_change_leaves_the_findings_equal(tmp_path, change, seed):
     rng, found = random.Random(seed), 0
     programs = [case.read_text("utf-8") for case in CASES] + [parts(name)[1] for name in RULE_PAGES]

@@ -67,6 +67,7 @@ def test_coverage_is_the_last_thing_said(rehearse):
     assert [gpu["samples"] for gpu in run.report["gpus"]] == [9, 6]
 
 
+@pytest.mark.slow
 def test_tracebacks_and_warnings_show_none_of_our_frames(rehearse):
     run = rehearse("""
         import threading, traceback, torch
@@ -90,6 +91,7 @@ def test_tracebacks_and_warnings_show_none_of_our_frames(rehearse):
 
 @posix_only
 @pytest.mark.parametrize("script", ["export PYTHONPATH=.\npython -m train\necho done\n", "python train.py &\n"])
+@pytest.mark.slow
 def test_faults_are_found_through_a_shell_script(rehearse, tmp_path, script):
     (tmp_path / "run.sh").write_text(script)
     run = rehearse(MISMATCH, "run.sh")
@@ -117,6 +119,7 @@ def test_a_finding_spans_files_and_looks_through_libraries(rehearse, tmp_path):
     ],
     ids=["own hook", "exit in handler"],
 )
+@pytest.mark.slow
 def test_a_crash_is_seen_however_the_program_reports_it(rehearse, ending):
     run = rehearse("import sys, torch\ndef fail():\n    torch.ones(2) + torch.ones(2).cuda()\n" + ending)
     assert (run.code, run.lines[0]) == (1, 3)
@@ -139,6 +142,7 @@ def test_a_crash_is_seen_however_the_program_reports_it(rehearse, ending):
         ),
     ],
 )
+@pytest.mark.slow
 def test_what_is_not_checked_is_inconclusive(rehearse, source, outcome, reason):
     run = rehearse(source, "--no-rerun", "train.py")
     assert (run.code, run.report["verdict"], run.report["outcome"], run.rules) == (3, "inconclusive", outcome, [])

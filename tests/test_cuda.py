@@ -10,12 +10,14 @@ import pytest
 from samedevice.versions import release
 
 
+@pytest.mark.slow
 def test_checks_that_share_one_process(cli):
     checks = Path(__file__).with_name("on_gpus") / "check_cuda.py"
     run = cli("run", "--gpus", "3", "--card", "t4", "--", "python", "-m", "pytest", "-q", "-pno:cacheprovider", checks)
     assert run.code == 0, run.stdout
 
 
+@pytest.mark.slow
 def test_kernels_and_the_whole_public_api(cli):
     checks = [Path(__file__).with_name("on_gpus") / name for name in ("check_kernels.py", "check_cuda_api.py")]
     run = cli("run", "--", "python", "-m", "pytest", "-q", "-pno:cacheprovider", *checks)
@@ -35,6 +37,7 @@ def test_attention_without_a_kernel_names_the_card(rehearse):
     assert "the Tesla T4 is sm75" in run.report["findings"][0]["message"]
 
 
+@pytest.mark.slow
 def test_visible_devices_count_until_the_driver_starts(rehearse):
     source = """
         import os, torch
@@ -52,6 +55,7 @@ def test_visible_devices_count_until_the_driver_starts(rehearse):
     assert [gpu["index"] for gpu in run.report["gpus"] if gpu["used"]] == [63]
 
 
+@pytest.mark.slow
 def test_inherited_visible_devices_are_named_when_they_hide_every_gpu(rehearse):
     run = rehearse("import torch\nassert not torch.cuda.is_available()", env={"CUDA_VISIBLE_DEVICES": "7"})
     assert run.code == 3 and "CUDA_VISIBLE_DEVICES='7'" in run.stderr
@@ -59,6 +63,7 @@ def test_inherited_visible_devices_are_named_when_they_hide_every_gpu(rehearse):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize(("call", "rules"), [("device_count", []), ("is_available", ["cuda-after-fork"])])
+@pytest.mark.slow
 def test_only_a_started_driver_spoils_a_fork(rehearse, call, rules):
     run = rehearse(f"""
         import multiprocessing, torch

@@ -1,5 +1,6 @@
 """The README's commands and the guides' examples, run as they are written."""
 
+import functools
 import re
 import shlex
 import shutil
@@ -22,6 +23,7 @@ COMMANDS = [
 ]
 
 
+@pytest.mark.slow
 def test_the_readme_shows_what_the_example_prints():
     (block,) = blocks("README.md", "console")
     command, shown = re.fullmatch(r"\$ (.*?)\n.*?\n\n(.*)", block, re.DOTALL).groups()
@@ -32,8 +34,10 @@ def test_the_readme_shows_what_the_example_prints():
 
 
 @pytest.mark.slow
+@pytest.mark.warm
 @pytest.mark.parametrize("command", COMMANDS)
-def test_each_command_of_the_readme_names_the_fault(command, tmp_path):
+def test_each_command_of_the_readme_names_the_fault(command, tmp_path, warm):
+    start = functools.partial(call, tmp_path, warm=None if re.search("pytest|ipynb", command) else warm)
     shutil.copy(EXAMPLE, tmp_path / "train.py")
     (tmp_path / "test_train.py").write_text("def test_train():\n    import train\n")
     nbformat.write(
@@ -41,14 +45,14 @@ def test_each_command_of_the_readme_names_the_fault(command, tmp_path):
     )
     if "{n}" in command:
         (tmp_path / "train.py").write_text("import sys, torch\ntorch.empty(int(sys.argv[2]), 2**32, device=0)")
-        run = call(tmp_path, *shlex.split(command))
+        run = start(*shlex.split(command))
         assert (run.code, "the largest n that fits is 4" in run.stderr) == (0, True), run.stderr
         return
     if "job.log" in command:
-        (tmp_path / "job.log").write_text(call(tmp_path, "samedevice", "run", "train.py").stderr.partition("error[")[0])
-    run = call(tmp_path, *shlex.split(command))
+        (tmp_path / "job.log").write_text(start("samedevice", "run", "train.py").stderr.partition("error[")[0])
+    run = start(*shlex.split(command))
     if "fix" in command:
-        assert (run.code, call(tmp_path, "samedevice", "run", "train.py").code) == (0, 0)
+        assert (run.code, start("samedevice", "run", "train.py").code) == (0, 0)
     else:
         assert (run.code, "double-wrap" in run.stdout + run.stderr) == (1, True), run.stdout + run.stderr
 

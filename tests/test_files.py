@@ -256,6 +256,7 @@ def test_output_that_the_shell_redirects_stays(tmp_path):
     assert (tmp_path / "out.txt").read_text() == "result"
 
 
+@pytest.mark.slow
 def test_twice_finds_a_fault_in_resuming(rehearse, tmp_path):
     source = """
         import os, torch

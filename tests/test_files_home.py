@@ -129,6 +129,7 @@ def test_an_output_flag_does_not_replace_a_file_that_is_no_report(cli, tmp_path,
         assert run.code == 2 and f"'{name}'" in run.stderr and (tmp_path / name).read_text() == text
 
 
+@pytest.mark.slow
 def test_an_output_flag_replaces_a_report_or_an_empty_file(cli, tmp_path):
     (tmp_path / "a.json").touch()
     for _ in range(2):

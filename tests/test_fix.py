@@ -73,6 +73,7 @@ def sources(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
 
 
+@pytest.mark.slow
 def test_faults_in_two_files_give_one_patch_that_makes_the_job_clean(rehearse, cli, tmp_path):
     save(tmp_path / "layers.py", LAYERS)
     save(tmp_path / "train.py", TRAINING)
@@ -112,6 +113,7 @@ def test_a_fault_without_an_edit_is_reported_with_the_lines_of_the_unchanged_fil
     assert run.report["findings"][-1]["location"]["line"] == run.report["failures"][0]["line"] == 7
 
 
+@pytest.mark.slow
 def test_an_edit_that_changes_one_gpus_results_is_shown_and_left_out(rehearse):
     program = """
         import torch
@@ -130,6 +132,7 @@ def test_an_edit_that_changes_one_gpus_results_is_shown_and_left_out(rehearse):
     assert "Parameter(torch.ones(2).cuda())" in run.report["findings"][0]["diff"]
 
 
+@pytest.mark.slow
 def test_numbers_that_vary_anyway_do_not_reject_an_edit(rehearse):
     program = (EXAMPLES / "wrapped_twice.py").read_text() + "import secrets\nprint('draw', secrets.randbits(60))\n"
     run = rehearse(program, command="fix")
@@ -154,6 +157,7 @@ def test_an_edit_whose_error_the_program_swallows_is_rejected(rehearse):
     assert run.report["gpus"][0]["samples"] == 2
 
 
+@pytest.mark.slow
 def test_a_sum_is_not_turned_into_a_mean(rehearse, tmp_path):
     save(tmp_path / "layers.py", LAYERS.replace(" * self.scale).pow(2).mean()", ").pow(2).sum()"))
     run = rehearse(TRAINING.replace("model.describe()", "''"), command="fix")
@@ -161,6 +165,7 @@ def test_a_sum_is_not_turned_into_a_mean(rehearse, tmp_path):
     assert "+    loss = model(torch.randn(8, 4).to(device)).sum()" in run.stdout
 
 
+@pytest.mark.slow
 def test_an_unexplained_failure_keeps_the_edits_before_it_and_is_inconclusive(rehearse):
     run = rehearse(TWO_STRAYS.replace(" + shift", "") + "raise KeyError(1)\n", "--gpus", 1, "train.py", command="fix")
     assert (run.code, verified(run)) == (3, ["created-on-cpu"]), run.stderr

@@ -33,6 +33,7 @@ def test_torchrun_gives_the_count(rehearse):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_conflict_is_not_blamed_on_the_program(rehearse, words, advice):
     run = rehearse(ONE_EACH, *words, *TORCHRUN)
     assert (run.code, run.rules) == (3, [])

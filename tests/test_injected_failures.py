@@ -8,6 +8,7 @@ from helpers.processes import posix_only
 from helpers.ranks import torchrun
 
 pytestmark = [posix_only, pytest.mark.slow]
+exhaustive = pytest.mark.exhaustive
 
 JOB = """
 import contextlib, io, multiprocessing, os, subprocess, tempfile, torch, torch.distributed as dist
@@ -120,7 +121,7 @@ def break_sender(chosen):
 
 breaker = globals()[sys.argv[1]]
 verdict, expected, parts = attempt(lambda: breaker(None))
-runs = {part: attempt(lambda: breaker(part)) for part in parts}
+runs = {part: attempt(lambda: breaker(part)) for part in parts[:: int(sys.argv[2])]}
 print(json.dumps([verdict, {part: [run[0], run[1] == expected] for part, run in runs.items() if run[2]}]))
 """
 VICTIM = """
@@ -156,16 +157,28 @@ elif __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize(("breaker", "fewest"), [("break_listener", 60), ("break_sender", 10)])
-def test_no_broken_part_crashes_the_job_or_leaves_it_clean(python, breaker, fewest):
-    run = python("in_turn.py", breaker, job=JOB, in_turn=IN_TURN)
+@pytest.mark.parametrize(
+    ("breaker", "stride", "fewest"),
+    [("break_sender", 1, 10), ("break_listener", 4, 30), pytest.param("break_listener", 1, 120, marks=exhaustive)],
+)
+def test_no_broken_part_crashes_the_job_or_leaves_it_clean(python, breaker, stride, fewest):
+    run = python("in_turn.py", breaker, stride, job=JOB, in_turn=IN_TURN)
     assert run.code == 0, run.stderr
     unbroken, runs = json.loads(run.stdout.splitlines()[-1])
     assert unbroken == "clean" and len(runs) >= fewest
     assert {part: result for part, result in runs.items() if result[0] == "clean" or not result[1]} == {}
 
 
-@pytest.mark.parametrize("victim", ["", "before", "launcher", "rank 0", "rank 1", "loader", "helper", "after"])
+@pytest.mark.parametrize(
+    "victim",
+    [
+        "",
+        "launcher",
+        "rank 1",
+        "loader",
+        *(pytest.param(role, marks=exhaustive) for role in ("before", "rank 0", "helper", "after")),
+    ],
+)
 def test_no_killed_process_leaves_the_job_clean(rehearse, tmp_path, victim):
     launcher = " ".join(map(str, torchrun(2)[2:]))
     save(tmp_path / "job.sh", f"python train.py before\n{launcher} train.py\npython train.py after &\nwait; true")

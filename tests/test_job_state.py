@@ -53,6 +53,7 @@ print(train() == expected, *sorted(calls), sep=", ")
     assert any(re.search("Optimizer.zero_grad.*ZeroDivisionError: too late", doubt) for doubt in run.report["doubts"])
 
 
+@pytest.mark.slow
 def test_a_failed_listener_lowers_each_verdict_until_the_state_is_closed(python):
     job = """
 import samedevice
@@ -69,6 +70,7 @@ print(outer.verdict, inner.verdict, later.verdict)
     assert run.stdout == "inconclusive inconclusive clean\n", run.stderr
 
 
+@pytest.mark.slow
 def test_debug_shows_the_events_and_that_nothing_is_patched_twice(rehearse):
     everything = "import accelerate, safetensors.torch, torch.distributed.fsdp, torch.distributed.tensor\ntrain()"
     run = rehearse(TRAINING + everything, "--debug", "--quick", "--memory", "1GiB", "train.py")

@@ -21,6 +21,7 @@ def test_a_loss_over_sharded_classes(cli):
     cli("run", "--json", "report.json", *torchrun(2), JOBS / "parallel_loss.py").assert_clean()
 
 
+@pytest.mark.slow
 def test_messages_that_work_on_nccl_are_clean(cli):
     run = cli("run", "--json", "report.json", *torchrun(3), JOBS / "messages.py")
     run.assert_clean()

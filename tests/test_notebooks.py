@@ -104,6 +104,7 @@ def test_notebook_launcher_in_a_kernel(kernel):
     assert failed.count("error[") == too_late.count("error[") == 1
 
 
+@pytest.mark.slow
 def test_run_names_cells_and_their_lines(run_notebook):
     run = run_notebook(nbformat.v4.new_markdown_cell("# Title"), "%env A=1\n" + MODEL, AGAIN, "%%time\n" + CALL)
     (finding,), (failure,) = run.report["findings"], run.report["failures"]

@@ -31,7 +31,7 @@ def git_url(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.exhaustive)])
 def test_installed_copy_explains_a_founding_case(source, tmp_path):
     home = tmp_path / "env"
     venv.create(home, symlinks=os.name != "nt")

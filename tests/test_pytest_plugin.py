@@ -96,6 +96,7 @@ def totals(run):
 
 
 @pytest.mark.parametrize("options", [[], pytest.param(["-n", "2"], marks=pytest.mark.slow)], ids=["alone", "xdist"])
+@pytest.mark.slow
 def test_the_option_runs_what_would_be_skipped_and_explains_failures(python, options):
     run = python("-m", "pytest", "--virtual-gpus", "2", "-W", "error::pytest.PytestWarning", *options, test_suite=SUITE)
     assert (run.code, totals(run)) == (1, {"failed": 2, "passed": 3, "skipped": 1}), run.stdout + run.stderr

@@ -56,6 +56,7 @@ def assert_clean_at_once(run):
     assert "running again" not in run.stderr, run.stderr
 
 
+@pytest.mark.slow
 def test_what_is_cut_and_what_is_left_whole(rehearse, tmp_path):
     (tmp_path / "own.py").write_text("def run(step):\n    return [step() or n for n in range(3)]\n")
     source = f"""{TRAINS}{ITERATIONS}
@@ -247,6 +248,7 @@ def test_a_repeated_output_can_be_changed_in_place(rehearse):
 
 
 @pytest.mark.warm
+@pytest.mark.slow
 def test_a_model_with_a_hook_is_never_answered_for(rehearse):
     source = f"""{SLOW_MODEL}
 features = []

@@ -10,6 +10,7 @@ from score_cases import free_port
 
 
 @pytest.mark.warm
+@pytest.mark.slow
 def test_nccl_accepts_and_refuses_and_a_slow_rank_is_no_hang(cli):
     # It sends GPU tensors as objects, and gathers onto GPU 0, on purpose.
     run = cli("run", "--ignore", "memory-on-other-gpu", "--json", "report.json", *torchrun(3), JOBS / "nccl.py")
@@ -90,6 +91,7 @@ def test_spawned_ranks_are_clean(rehearse):
 
 
 @posix_only
+@pytest.mark.slow
 def test_two_nodes_from_a_shell_script_each_have_their_gpus(rehearse, tmp_path):
     node = f"torchrun --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --node-rank"
     (tmp_path / "run.sh").write_text(f"{node} 1 train.py &\n{node} 0 train.py\nwait\n")
@@ -97,6 +99,7 @@ def test_two_nodes_from_a_shell_script_each_have_their_gpus(rehearse, tmp_path):
     run.assert_clean()
 
 
+@pytest.mark.slow
 def test_a_hang_ends_within_five_seconds_and_leaves_nothing(rehearse):
     body = (
         "print(f'{os.getpid()} {time.time()}\\n', end='', flush=True)\ndist.barrier() if rank else dist.broadcast(x, 0)"

@@ -111,6 +111,7 @@ def test_lists_of_hosts_and_types_of_gpu():
 
 @posix_only
 @pytest.mark.parametrize("words", [["sbatch", "job.sh", "a b"], ["bash", "-c", "cd . && bash -u job.sh 'a b'"]])
+@pytest.mark.slow
 def test_each_task_gets_its_node_and_gpus(batch, words):
     body = f"""
         module load cuda
@@ -204,6 +205,7 @@ def test_what_slurm_refuses_or_hides_is_not_clean(rehearse, tmp_path):
 
 @posix_only
 @pytest.mark.parametrize("on_path", [True, False])
+@pytest.mark.slow
 def test_nothing_reaches_the_real_commands(cli, tmp_path, tmp_path_factory, on_path):
     real = tmp_path_factory.mktemp("slurm")
     for name in ("sbatch", "srun", "salloc", "scancel", "scontrol"):
@@ -244,6 +246,7 @@ def test_ranks_on_different_nodes_do_not_share_a_gpu(training):
         ("-n2 --gres=gpu:2", ("rank=rank, ", ""), "missing-launcher", "srun does not set RANK"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_under_srun_is_explained_in_its_terms(training, directives, mistake, rule, says):
     smaller = ["--gpus", "2"] if "gpu:8" in directives else []
     run = training(directives, DDP.replace(*mistake), *smaller, "sbatch", "job.sh")

@@ -33,6 +33,7 @@ after_import("samedevice.job.gpus.tensors.storage", lambda part: setattr(part, "
 JOB = "import torch\nprint(torch.cuda.is_initialized(), torch.ones(1, device=1).device, torch.ones(1).cuda().device)\n"
 
 
+@pytest.mark.slow
 def test_a_newer_torch_gets_a_self_check_and_a_warning(rehearse):
     run = rehearse(f"{PRETEND}pretend('2.99.0')\n{JOB}")
     run.assert_clean()
@@ -59,7 +60,7 @@ def test_the_table_has_a_row_for_each_tested_release():
     assert tuple(map(versions.release, rows)) == versions.TESTED
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_command_gives_a_row(python):
     release = version("torch").partition("+")[0]
     run = python(ROOT / "scripts" / "versions.py", release, "--venv", sys.prefix, "--cases", "wrapped-again-by")

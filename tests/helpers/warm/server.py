@@ -49,12 +49,13 @@ def serve():
     """Returns only in a fork, with the steps that run its program. No frame of this file may lie beneath those."""
     address, *modules = sys.argv[1:]
     gc.disable()
-    importlib.import_module("torch")
-    part_of_torch = set(sys.modules)
+    for name in ("torch", "samedevice.job.attach", "samedevice.job.emulator"):  # importing ours patches nothing
+        importlib.import_module(name)
+    before_patches = set(sys.modules)
     for name in modules:
         importlib.import_module(name)
     _forget_that_there_is_no_gpu()
-    aliases = _aliases(part_of_torch)
+    aliases = _aliases(before_patches)
     gc.freeze()
     gc.enable()
 
@@ -87,7 +88,7 @@ def _forget_that_there_is_no_gpu():
                     value.cache_clear()
 
 
-def _aliases(part_of_torch):
+def _aliases(before_patches):
     """Each function or class that several modules hold, with its holders in the order of their imports."""
     holders = collections.defaultdict(list)
     for module_name, module in list(sys.modules.items()):
@@ -95,7 +96,7 @@ def _aliases(part_of_torch):
             names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
             for name, value in names.items():
                 if callable(value) and not name.startswith("__"):
-                    holders[id(value)].append((names, name, module_name not in part_of_torch))
+                    holders[id(value)].append((names, name, module_name not in before_patches))
     return [(group[0][0][group[0][1]], group) for group in holders.values() if len(group) > 1 and group[-1][2]]
 
 
