@@ -52,12 +52,12 @@ def cases(test, *folders, outcome=""):
 
 
 IN_BASE = [*FILE_TESTS, "tests/test_check.py", "-m", "not exhaustive and not warm"]
-IN_VENV = [
+IN_BOTH = [
     *cases("test_case_is_reproduced_explained_and_cured", "single", "founding"),
     *cases("test_fix_cures_a_founding_crash", "founding", outcome="crash"),
-    "tests/test_files.py",
     "tests/test_other_systems.py",
 ]
+IN_VENV = [*IN_BOTH, "tests/test_files.py"]
 
 
 def wine(*command):
@@ -124,7 +124,8 @@ def main():
         parser.error(f"{' and '.join(missing)} must be on the PATH")
     set_up()
     base, venv = BASE / "python.exe", VENV / "Scripts" / "python.exe"
-    runs = [(venv if options.venv else base, for_pytest)] if for_pytest else [(base, IN_BASE), (venv, IN_VENV)]
+    usual = [(base, IN_BASE), (base, IN_BOTH), (venv, IN_VENV)]
+    runs = [(venv if options.venv else base, for_pytest)] if for_pytest else usual
     pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-n", str(min(os.cpu_count() or 1, 4))]
     return max(wine(python, *pytest, "--dist", "worksteal", *selection) for python, selection in runs)
 
