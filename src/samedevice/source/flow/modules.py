@@ -195,11 +195,9 @@ def _only_builds(walk: Walk, cls: Class, name: str) -> bool:
     """Returns whether the method is a part of the constructor: its file names it there, and nowhere else."""
     if (constructor := cls.methods.get("__init__")) is None or name not in cls.scope.source.lines_of(constructor):
         return False
-    source = cls.scope.source
-    own = [node for node in inside([constructor]) if type(node) is ast.Attribute and node.attr == name]
-    everywhere = (node for node in inside([walk.project.tree(source)]) if type(node) is ast.Attribute)
-    is_local = bool(own) and sum(node.attr == name for node in everywhere) == len(own)
-    return is_local and walk.project.calls(walk.start, name).keys() <= set(inside([constructor]))
+    nodes = inside([walk.project.tree(cls.scope.source)])
+    mentions = {node for node in nodes if type(node) is ast.Attribute and node.attr == name}
+    return bool(mentions) and mentions.union(walk.project.calls(walk.start, name)) <= set(inside([constructor]))
 
 
 def _changed_later(walk: Walk, cls: Class) -> frozenset[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from samedevice.source.flow import containers, modules
 from samedevice.source.flow.events import WalkEvent
+from samedevice.source.flow.handlers import operations
 from samedevice.source.flow.interpreter import Walk
 from samedevice.source.flow.project import LoopVariables
 from samedevice.source.flow.values import (
@@ -30,9 +31,8 @@ def _is_number(node: Any, name: str) -> bool:
     if type(node) is ast.BinOp:
         return _is_number(node.left, name) and _is_number(node.right, name)
     if type(node) is ast.Call:
-        is_count = getattr(node.func, "attr", "") == "size" and len(node.args) == 1
         is_built_in = getattr(node.func, "id", "") in ("len", "int", "float")
-        return is_count or is_built_in or getattr(node.func, "attr", "") in ("item", "numel")
+        return is_built_in or (getattr(node.func, "attr", ""), len(node.args)) in operations.GIVE_A_NUMBER
     if type(node) is ast.Subscript:
         return getattr(node.value, "attr", "") == "shape" and type(node.slice) is ast.Constant
     return type(getattr(node, "value", None)) in (int, float) or getattr(node, "id", None) == name

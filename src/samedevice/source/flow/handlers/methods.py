@@ -13,6 +13,7 @@ from samedevice.source.flow.handlers import (
     forward,
     lightning,
     module_methods,
+    operations,
     options,
     tensors,
     texts,
@@ -36,8 +37,6 @@ from samedevice.source.flow.values import (
 
 # On an object that the walk does not know, these are taken to be a logger's or a file's.
 _ONLY_READ = frozenset({"debug", "info", "warning", "error", "log", "write", "format", "add_graph", "add_scalar"})
-# With this many arguments, these are taken to be a tensor's.
-_GIVE_A_NUMBER = (("item", 0), ("numel", 0), ("size", 1))
 
 
 def _fit(walk: Walk, trainer: Instance, call: SourceCall) -> None:
@@ -64,7 +63,7 @@ def _of_unknown(walk: Walk, call: SourceCall) -> Any:
         return modules.escape(walk, *(value for value in call.args if type(value) is Rank))
     if call.receiver is None and name in options.METHODS:
         return options.call(walk, call)
-    if call.receiver is None and (name, len(call.args)) in _GIVE_A_NUMBER:
+    if call.receiver is None and (name, len(call.args)) in operations.GIVE_A_NUMBER:
         return PythonNumber(call.at)
     walk.collection_changes += 1
     if call.receiver is None and name in ("to", "cuda", "type_as"):

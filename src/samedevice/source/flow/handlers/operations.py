@@ -48,3 +48,5 @@ ALIKE = _names("""
     randn_like zeros_like
 """)
 ALL = SAME_SHAPE | RESHAPE | REDUCE | SAME_DEVICE | BROADCAST | STRICT | STRICT_OF_ANY_SHAPE | LOSSES | ALIKE
+# The methods that give a Python number, each with its number of arguments.
+GIVE_A_NUMBER = (("item", 0), ("numel", 0), ("size", 1))
